@@ -1,0 +1,46 @@
+"""Constructor arguments in a form that a checkpoint can hold and load with `weights_only=True`."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from datamodules.core.context import Context
+from datamodules.core.source import Batch
+
+
+def plain(value: Any) -> Any:
+    """`value` as numbers, strings, lists and dicts. Any other object leaves only its name."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    if hasattr(value, "__qualname__") and not hasattr(value, "__self__"):
+        return f"{value.__module__}:{value.__qualname__}"
+    return getattr(value, "name_or_path", "") or f"<{type(value).__name__} object>"
+
+
+@dataclass(frozen=True)
+class NamedHook:
+    """A transform that a checkpoint knows by name. A checkpoint never makes us import anything."""
+
+    name: str
+
+    def __call__(self, batch: Batch, context: Context) -> Batch:
+        module, _, path = self.name.partition(":")
+        try:
+            hook: Any = reduce(getattr, path.split("."), sys.modules[module])
+        except (KeyError, AttributeError):
+            raise ValueError(
+                f"The transform {self.name} is not a function of an imported module, so it cannot be "
+                "restored. Import its module, or pass transform= (None for none) to load_from_checkpoint."
+            ) from None
+        return hook(batch, context)

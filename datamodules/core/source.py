@@ -1,0 +1,84 @@
+"""What the core needs to know about a format."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from datamodules.core.context import Context
+
+Batch = dict[str, Any]
+Hook = Callable[[Batch, Context], Batch]
+
+
+class Source:
+    """Validated rows, the group of each, and a collator that reads many rows at once.
+
+    A subclass sets `groups` and defines `read`. All else is optional. Rows are described in runs: a
+    run is one row unless `run_lengths` says more, which keeps a large source's index small.
+    """
+
+    groups: np.ndarray
+    """The group key of each run: integers or strings that do not change when data is added or moved."""
+    group_name = "group"
+    """What a key stands for. Stored splits apply only to a source with the same name."""
+    origins: np.ndarray | None = None
+    """For each run, the number of the input it came from. Needed for given splits."""
+    run_lengths: np.ndarray | None = None
+    """The number of consecutive rows in each run."""
+    strata: np.ndarray | None = None
+    """A label for each run. Every stratum with enough groups is present in every split."""
+    usable: np.ndarray | None = None
+    """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
+    lengths: np.ndarray | None = None
+    """For each row, its length. If set, training batches hold rows of similar length."""
+    rows_at_once = 0
+    """If every value has one entry a row and a fixed shape, small batches are made this many rows at a time."""
+    light = False
+    """Whether a read costs less than handing it to a thread, so that none is started by default."""
+
+    def read(self, rows: np.ndarray, context: Context) -> Batch:
+        """The compact batch for `rows`, which may be empty: new arrays or tensors, by name.
+
+        Runs on several threads at once. Anything random must come from `context`.
+        """
+        raise NotImplementedError
+
+    def finish(self, batch: Batch, context: Context) -> Batch:
+        """The built-in hook: from the compact batch, as tensors on any device, to the model's input."""
+        return batch
+
+    def by_row(self) -> "Source":
+        """This source in a layout whose values all have one entry a row, as a `Dataset` needs."""
+        return self
+
+    def fit(self, rows: np.ndarray, stored: dict[str, Any] | None) -> dict[str, Any]:
+        """Adopts `stored` statistics from a checkpoint, or else fits them on the training `rows`.
+
+        Returns what the next checkpoint should store, as plain numbers, strings and lists.
+        """
+        return {}
+
+    def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """Facts for `inspect` to print, given the rows of each split."""
+        return {}
+
+    def scan(self) -> None:
+        """Checks that are too slow for every `setup()`. `inspect` runs them."""
+
+
+def expand_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges `start, start + 1, ...` of the given lengths, end to end."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def offsets_of(lengths: Any) -> np.ndarray:
+    """Where each of the runs of these lengths starts, followed by where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
+    return offsets
+
+
+def spread(values: Any) -> dict[str, float]:
+    """Least, median and greatest, for `describe`."""
+    return {"min": np.min(values).item(), "median": np.median(values).item(), "max": np.max(values).item()}

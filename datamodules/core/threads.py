@@ -1,0 +1,64 @@
+"""An ordered, bounded map over threads."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import islice
+from typing import TypeVar
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+MAX_AUTOMATIC_THREADS = 8
+NAME = "datamodules-reader"
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def automatic_threads(local_ranks: int) -> int:
+    """This rank's share of the machine's cores."""
+    return max(1, min(MAX_AUTOMATIC_THREADS, cores() // local_ranks))
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _work_alone(openmp: ThreadpoolController) -> None:
+    """Keeps torch from starting a team of threads under this one.
+
+    OpenMP's limit belongs to the calling thread, whereas `torch.set_num_threads` also changes the
+    process's default.
+    """
+    torch.get_num_threads()  # torch sets its own limit on a thread's first call, so that goes first
+    openmp.limit(limits=1)
+
+
+def map_ahead(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Generator[Result, None, None]:
+    """Yields `work(task)` in order, at most `threads + 1` tasks ahead of the consumer.
+
+    An exception arrives in its turn, with its own traceback. However the generator ends, its threads do.
+    """
+    if not threads:
+        yield from map(work, tasks)
+        return
+    tasks = iter(tasks)
+    pool = ThreadPoolExecutor(threads, NAME, _work_alone, (_openmp(),))
+    try:
+        ahead = deque(pool.submit(work, task) for task in islice(tasks, threads + 1))
+        while ahead:
+            done = [ahead.popleft().result()]
+            ahead.extend(pool.submit(work, task) for task in islice(tasks, 1))
+            yield done.pop()  # no reference stays here, so the consumer alone decides when it is freed
+    finally:
+        # The garbage collector can close a generator from any thread, and a thread cannot join itself.
+        pool.shutdown(wait=not threading.current_thread().name.startswith(NAME), cancel_futures=True)

@@ -1,0 +1,1 @@
+from .module import Drop7DataModule as Drop7DataModule

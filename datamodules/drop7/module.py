@@ -1,0 +1,45 @@
+"""The Drop7 DataModule."""
+
+from typing import TYPE_CHECKING, Any
+
+from datamodules.core.module import DataModule
+from datamodules.core.paths import Input, PathArgument
+from datamodules.core.source import Batch
+from datamodules.drop7.source import Drop7Source
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Drop7DataModule(DataModule[Drop7Source]):
+    """Drop7 positions from `.states` files, split by the seed of their game."""
+
+    suffixes = (".states",)
+
+    def __init__(
+        self,
+        path: PathArgument,
+        mirror: bool = True,
+        keep_explored: bool = True,
+        *,
+        batch_size: int = 1024,
+        **common: Any,
+    ) -> None:
+        """Takes the arguments of `DataModule` too.
+
+        Args:
+            path: `.states` files, or folders of them.
+            mirror: Whether training flips each row left to right with probability one half.
+            keep_explored: Whether to load the moves that were played at random.
+            batch_size: Rows per process.
+        """
+        super().__init__(path, batch_size=batch_size, **common)
+        self.mirror, self.keep_explored = mirror, keep_explored
+
+    def open(self, inputs: list[Input]) -> Drop7Source:
+        return Drop7Source(inputs, self.mirror, self.keep_explored)
+
+    def draw(self, figure: "Figure", batch: Batch) -> None:
+        from datamodules.drop7.plot import draw
+
+        draw(figure, batch)

@@ -1,0 +1,1 @@
+from transforms.camera import Camera

@@ -1,0 +1,58 @@
+"""Output memory that is reused once nothing refers to it.
+
+Writing to freshly allocated memory is up to ten times slower than writing to memory that has been
+touched before, because every page faults. A block returns to the pool only when the last tensor,
+array or view on it has died, so a batch that someone still holds is never overwritten.
+"""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+SMALLEST_POOLED = 1 << 17
+IDLE_BLOCKS_PER_SIZE = 8
+ALIGNMENT = 64
+
+pinned: ContextVar[bool] = ContextVar("pinned", default=False)
+"""While true, large outputs come from torch's pool of page-locked memory instead."""
+
+_idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=IDLE_BLOCKS_PER_SIZE))
+
+
+def empty_array(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Like `np.empty`, on reused memory."""
+    dtype = np.dtype(dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST_POOLED:
+        return np.empty(shape, dtype)
+    if pinned.get():
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().view(dtype).reshape(shape)
+    capacity = 1 << (size - 1).bit_length()
+    idle = _idle[capacity]
+    try:
+        block = idle.pop()
+    except IndexError:
+        memory = np.empty(capacity + ALIGNMENT, np.uint8)
+        block = memory[-memory.ctypes.data % ALIGNMENT :].data
+    # The base of `lease` is not an array, so NumPy makes `lease` the base of every view on it.
+    lease = np.frombuffer(block, dtype, math.prod(shape))
+    weakref.finalize(lease, idle.append, block)
+    return lease.reshape(shape)
+
+
+def empty_floats(shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """An uninitialised float32 tensor; on reused memory if `device` is the CPU."""
+    if device.type == "cpu":
+        return torch.from_numpy(empty_array(shape, np.float32))
+    return torch.empty(tuple(shape), dtype=torch.float32, device=device)
+
+
+def release() -> None:
+    """Gives the idle blocks back to the system."""
+    _idle.clear()
