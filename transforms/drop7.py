@@ -64,7 +64,9 @@ def expand_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str,
 
     # Each row starts as a copy of its blank, and then gets one 1 for each cell.
     planes = empty_floats((count, PLANES * 49), records.device)
-    torch.index_select(tables["blank"], 0, field("movesRemaining").add(field("nextDisc"), alpha=6), out=planes)
+    torch.index_select(
+        tables["blank"], 0, field("movesRemaining").add(field("nextDisc"), alpha=6), out=planes
+    )
     plane = (records - 1).clamp_(max=9)[:, :49]  # empty wraps to 255, and so lands on plane 9
     places = tables["cells"].index_select(0, flip).add_(plane, alpha=49)
     planes.scatter_(1, places.long(), planes.new_ones(1).expand(count, 49))  # four times faster than a scalar

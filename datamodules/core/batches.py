@@ -76,7 +76,9 @@ def pin(batch: Any) -> Any:
 
 def move(batch: Any, device: torch.device) -> Any:
     overlap = device.type == "cuda"
-    return apply_to_collection(batch, (torch.Tensor, Camera), lambda value: value.to(device, non_blocking=overlap))
+    return apply_to_collection(
+        batch, (torch.Tensor, Camera), lambda value: value.to(device, non_blocking=overlap)
+    )
 
 
 def take_rows(value: Any, rows: int | slice) -> Any:

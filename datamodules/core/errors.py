@@ -87,3 +87,11 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def image_size_of(value: Any) -> tuple[int, int]:
+    """Checks an `image_size` argument, which is one side or (H, W)."""
+    sides = list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value, value]
+    if len(sides) != 2:
+        raise ValueError(f"image_size must be one side or (H, W), not {value!r}.")
+    return whole("image_size", sides[0], 1), whole("image_size", sides[1], 1)

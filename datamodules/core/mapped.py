@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -22,7 +23,9 @@ class Mapped:
     @property
     def array(self) -> np.ndarray:
         if self._mapping.size() != self._size:
-            raise DataError(f"{self.file}: changed size while in use. Wait until it is written, then run again.")
+            raise DataError(
+                f"{self.file}: changed size while in use. Wait until it is written, then run again."
+            )
         return self._array
 
 
@@ -30,7 +33,9 @@ def _check_magic(file: Path, magic: bytes, kind: str) -> None:
     """NumPy takes any other start for a pickle, and advises to allow those."""
     with file.open("rb") as stream:
         if stream.read(len(magic)) != magic:
-            raise DataError(f"{file}: is not an {kind} file. It is empty, damaged or a pickle, which is never loaded.")
+            raise DataError(
+                f"{file}: is not an {kind} file. It is empty, damaged or a pickle, which is never loaded."
+            )
 
 
 def map_npy(file: Path) -> Mapped:
@@ -44,10 +49,11 @@ def load_npy(file: Path) -> np.ndarray:
     return np.array(map_npy(file).array)
 
 
-def load_npz(file: Path, *names: str) -> list[np.ndarray]:
+def load_npz(file: Path, *names: str, optional: Sequence[str] = ()) -> list[np.ndarray]:
+    """The named arrays, then those of `optional` that are present."""
     with reading(file, "plain arrays; is it cut short, or pickled?", zipfile.BadZipFile, zlib.error):
         _check_magic(file, b"PK", ".npz")
         with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
             if missing := [name for name in names if name not in archive]:
                 raise DataError(f"{file}: has no array {missing[0]!r}, only {', '.join(archive) or 'none'}.")
-            return [archive[name] for name in names]
+            return [archive[name] for name in (*names, *optional) if name in archive]

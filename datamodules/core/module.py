@@ -20,7 +20,16 @@ from datamodules.core.errors import DataError, log, one_of, whole
 from datamodules.core.hparams import NamedHook, plain
 from datamodules.core.loader import Loader, TrainLoader
 from datamodules.core.memory import Memory, read_split_file, write_split_file
-from datamodules.core.paths import SPLITS, Input, PathArgument, PathLike, absolute, check_path, find_files, find_inputs
+from datamodules.core.paths import (
+    SPLITS,
+    Input,
+    PathArgument,
+    PathLike,
+    absolute,
+    check_path,
+    find_files,
+    find_inputs,
+)
 from datamodules.core.resume import FORMAT, ResumeCallback, position_from_state, position_state
 from datamodules.core.schedule import Cursor
 from datamodules.core.source import Batch, Hook, Source
@@ -114,7 +123,9 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         elif arguments["path"] is path:
             arguments["path"] = self.path
         arguments |= {"split_file": self.split_file, "cache_dir": self.cache_dir}
-        self.hparams.update({key: plain(value) for key, value in arguments.items() if key not in self.unsaved})
+        self.hparams.update(
+            {key: plain(value) for key, value in arguments.items() if key not in self.unsaved}
+        )
 
     def _forget_data(self) -> None:
         self._opened: tuple[list[Input], SourceType] | None = None
@@ -142,7 +153,9 @@ class DataModule(LightningDataModule, Generic[SourceType]):
 
     @property
     def cache(self) -> Cache:
-        paths = self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
+        paths = (
+            self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
+        )
         return Cache(Path(self.cache_dir or default_folder()), ", ".join(paths))
 
     def _ready(self) -> _Split:
@@ -233,14 +246,18 @@ class DataModule(LightningDataModule, Generic[SourceType]):
     def train_dataloader(self) -> TrainLoader:
         return TrainLoader(self, "train")
 
+    def loader(self, split: str) -> Loader:
+        """The loader of val, test or predict."""
+        return Loader(self, split)
+
     def val_dataloader(self) -> Loader:
-        return Loader(self, "val")
+        return self.loader("val")
 
     def test_dataloader(self) -> Loader:
-        return Loader(self, "test")
+        return self.loader("test")
 
     def predict_dataloader(self) -> Loader:
-        return Loader(self, "predict")
+        return self.loader("predict")
 
     def state_dict(self) -> dict[str, Any]:
         """The training position, the side of every group, and what the source fitted. Equal on all ranks."""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from datamodules.core.context import Context
 
@@ -82,3 +83,8 @@ def offsets_of(lengths: Any) -> np.ndarray:
 def spread(values: Any) -> dict[str, float]:
     """Least, median and greatest, for `describe`."""
     return {"min": np.min(values).item(), "median": np.median(values).item(), "max": np.max(values).item()}
+
+
+def named_key(name: str, content: np.ndarray) -> str:
+    """A group key for a recording: its name, and a digest that tells it from another of the same name."""
+    return f"{name}#{xxhash.xxh32_hexdigest(content.astype('<f4').tobytes())}"

@@ -88,7 +88,9 @@ class Game:
     def _cascade(self, dice: Iterator[int]) -> tuple[int, int]:
         board, clears, reveals = self.board, 0, 0
         while popping := matches(board):
-            for cell in sorted({near for hit in popping for near in _NEIGHBOURS[hit] if board[near] >= SOLID}):
+            for cell in sorted(
+                {near for hit in popping for near in _NEIGHBOURS[hit] if board[near] >= SOLID}
+            ):
                 if board[cell] == SOLID and len(popping.intersection(_NEIGHBOURS[cell])) == 1:
                     board[cell] = CRACKED
                 else:

@@ -43,7 +43,9 @@ class Drop7Source(Source):
         edges = np.searchsorted(ascending, self._starts)
         for number in np.flatnonzero(np.diff(edges)).tolist():
             part = slice(edges[number], edges[number + 1])
-            records[order[part]] = self.files[number].bytes.array.take(ascending[part] - self._starts[number], 0)
+            records[order[part]] = self.files[number].bytes.array.take(
+                ascending[part] - self._starts[number], 0
+            )
         return {"records": records}
 
     def finish(self, batch: Batch, context: Context) -> Batch:

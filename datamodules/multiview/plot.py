@@ -1,0 +1,39 @@
+"""The first clip of a batch: views by time, with depth, and where the cameras are."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from datamodules.core.source import Batch
+
+
+def draw(figure: Figure, batch: Batch) -> None:
+    rgb, depth = batch["rgb"][0].float(), batch["depth"][0, :, :, 0].float().numpy()
+    times = np.unique(np.linspace(0, len(rgb) - 1, 5).round().astype(int))
+    views, kinds = min(rgb.shape[1], 3), 2 if depth.any() else 1
+    aspect = rgb.shape[-2] / rgb.shape[-1]
+    figure.set_size_inches(1.6 * len(times) + 4.5, max(3.5, 1.6 * aspect * views * kinds + 0.4))
+    frames, side = figure.subfigures(1, 2, width_ratios=(1.6 * len(times) + 1, 3.5))
+    grid = frames.subplots(views * kinds, len(times), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for view in range(views):
+        grid[view * kinds, 0].set_ylabel(f"view {view}")
+        for column, time in enumerate(times):
+            grid[0, column].set_title(f"frame {batch['frame_indices'][0, time]}")
+            grid[view * kinds, column].imshow(rgb[time, view].permute(1, 2, 0).clamp(0, 1))
+            if kinds == 2:
+                shown = grid[2 * view + 1, column].imshow(
+                    np.ma.masked_equal(depth[time, view], 0), vmin=0, vmax=depth.max()
+                )
+    if kinds == 2:
+        frames.colorbar(shown, ax=grid, label="depth (white: unknown)", shrink=0.7)
+    space = side.add_subplot(
+        projection="3d", title="camera positions and directions", xlabel="x", ylabel="y", zlabel="z"
+    )
+    poses = [batch["cams"].Tcw[0, valid, view].numpy() for view, valid in enumerate(batch["pose_valid"][0].T)]
+    centres = np.concatenate(poses)[:, :3, 3]
+    reach = max(np.ptp(centres, axis=0).max() if len(centres) else 0, 0.1) * 0.3
+    for view, path in enumerate(poses):
+        space.plot(*path[:, :3, 3].T, ".-", color=f"C{view}", label=f"view {view}")
+        space.quiver(*path[::4, :3, 3].T, *path[::4, :3, 2].T, length=reach, color=f"C{view}", linewidth=0.8)
+    space.locator_params(nbins=4)
+    space.set_box_aspect(None, zoom=0.8)
+    space.legend(frameon=False, loc="upper left")

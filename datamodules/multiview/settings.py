@@ -1,0 +1,73 @@
+"""The settings that may differ between datasets that are trained together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from datamodules.core.errors import DataError, one_of, positive, whole
+from datamodules.core.paths import Input
+from datamodules.multiview.scene import Scene, View
+
+
+@dataclass(frozen=True)
+class Settings:
+    frame_stride: int = 1
+    cameras: Sequence[str | int] | None = None
+    reference_camera: str | int | None = None
+    clip_depth: float | None = None
+    scale_depth: float | None = None
+    scale_scene: float | None = None
+    depth_unit: float | None = None
+
+    def __post_init__(self) -> None:
+        whole("frame_stride", self.frame_stride, 1)
+        for name in ("clip_depth", "scale_depth", "scale_scene", "depth_unit"):
+            if getattr(self, name) is not None:
+                positive(name, getattr(self, name))
+        if self.cameras is not None and (not isinstance(self.cameras, list | tuple) or not self.cameras):
+            raise ValueError(f"cameras must be a list of names or numbers, not {self.cameras!r}.")
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        names = [field.name for field in fields(self)]
+        return replace(
+            self, **{one_of("a setting in overrides", key, names): x for key, x in changes.items()}
+        )
+
+    def views(self, scene: Scene) -> tuple[list[View], int | None]:
+        """The chosen views, and the place among them of the reference camera."""
+        views = scene.views
+        if self.cameras is not None:
+            views = [views[_place(scene, views, camera)] for camera in self.cameras]
+        return views, None if self.reference_camera is None else _place(scene, views, self.reference_camera)
+
+
+def _place(scene: Scene, views: list[View], camera: str | int) -> int:
+    names = [view.name for view in views]
+    if str(camera) in names:
+        return names.index(str(camera))
+    if isinstance(camera, int) and 0 <= camera < len(names):
+        return camera
+    raise DataError(
+        f"{scene.path}: camera {camera!r} is not among those in use with images: {', '.join(names)}."
+    )
+
+
+def settings_for(
+    inputs: Sequence[Input], base: Settings, overrides: Mapping[str, Mapping[str, Any]]
+) -> list[Settings]:
+    """Each input's settings. An override holds below the folder that it names; the deepest one wins."""
+    paths = [item.path.resolve() for item in inputs]
+    settings = [base] * len(inputs)
+    for folder in sorted(overrides, key=lambda name: len(Path(name).resolve().parts)):
+        root = Path(folder).resolve()
+        below = [
+            n
+            for n, path in enumerate(paths)
+            if path.is_relative_to(root) or inputs[n].path.is_relative_to(folder)
+        ]
+        if not below:
+            raise DataError(f"{folder}: is named in overrides, but no scene of path lies in it.")
+        for number in below:
+            settings[number] = settings[number].changed(overrides[folder])
+    return settings
