@@ -28,7 +28,7 @@ _idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=ID
 def empty_array(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Like `np.empty`, on reused memory."""
     dtype = np.dtype(dtype)
-    size = math.prod(shape) * dtype.itemsize
+    size = int(math.prod(shape)) * dtype.itemsize
     if size < SMALLEST_POOLED:
         return np.empty(shape, dtype)
     if pinned.get():

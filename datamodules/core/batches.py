@@ -45,7 +45,9 @@ class BatchMaker:
         context = Context(self.split, self.epoch, self.seed, rows)
         batch = {"index": torch.from_numpy(rows.copy())}
         for key, value in self.source.read(rows, context).items():
-            batch[key] = torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+                value = torch.from_numpy(value if value.flags.writeable else value.copy())
+            batch[key] = value
         return batch, context
 
     def _cut(self, whole: Part, steps: Sequence[np.ndarray]) -> list[Part]:

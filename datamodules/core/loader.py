@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from datamodules.core.batches import BatchMaker, Part, move, pin
+from datamodules.core.errors import DataError
 from datamodules.core.placement import Placement
 from datamodules.core.resume import position_from_state, position_state
 from datamodules.core.schedule import START, Position, Schedule
@@ -137,8 +138,8 @@ class TrainLoader(Loader):
         options = {"seed": module.seed, "drop_last": module.drop_last, "lengths": module.source.lengths}
         schedule = replace(super().schedule(), training=True, **options)  # type: ignore[arg-type]
         if 0 < len(schedule.rows) < (schedule.global_size if module.drop_last else schedule.world):
-            raise ValueError(
-                f"{len(schedule.rows):,} training row(s) cannot fill one step on {schedule.world} rank(s) with "
+            raise DataError(
+                f"{module.cache.owner}: {len(schedule.rows):,} training row(s) cannot fill one step on {schedule.world} rank(s) with "
                 f"batch_size={self.batch_size} and drop_last={module.drop_last}. Lower one of them."
             )
         return schedule

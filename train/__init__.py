@@ -1,0 +1,1 @@
+"""A reference model for each source, and the `datamodules` command."""
