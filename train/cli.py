@@ -16,7 +16,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
 from datamodules.core.cache import digest
-from datamodules.core.errors import DataError, reading
+from datamodules.core.errors import DataError, log, reading
 from train.command import RUNS, STAGES, as_message
 from train.predictions import PredictionWriter
 from train.shipped import find_config
@@ -28,7 +28,9 @@ class SaveSettings(Callback):
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
         checkpoint[SETTINGS] = self.settings
 
 
@@ -40,19 +42,28 @@ class CLI(LightningCLI):
             seed_everything_default=0,
             trainer_defaults={"default_root_dir": str(RUNS), "log_every_n_steps": 10},
             save_config_kwargs={"overwrite": True},
-            parser_kwargs={"prog": "datamodules"} | {stage: {"usage": f"datamodules {stage} [options]"} for stage in STAGES},
+            parser_kwargs={"prog": "datamodules"}
+            | {stage: {"usage": f"datamodules {stage} [options]"} for stage in STAGES},
         )
 
     def instantiate_classes(self) -> None:
+        if self.subcommand != "fit" and self._get(self.config, "ckpt_path") is None:
+            log.warning("There is no --ckpt_path, so %s runs on untrained weights.", self.subcommand)
         with as_message(ValueError, MisconfigurationException, argparse.ArgumentError):
             super().instantiate_classes()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """Logs, settings, `last.ckpt` and predictions all go to `runs/SOURCE/version_N`."""
         given = self._get(self.config_init, "trainer")
-        callbacks = given["callbacks"] if isinstance(given["callbacks"], list) else [*filter(None, [given["callbacks"]])]
+        callbacks = (
+            given["callbacks"]
+            if isinstance(given["callbacks"], list)
+            else [*filter(None, [given["callbacks"]])]
+        )
         callbacks += [SaveSettings(self._settings()), PredictionWriter()]
-        if given["enable_checkpointing"] is not False and not any(isinstance(x, ModelCheckpoint) for x in callbacks):
+        if given["enable_checkpointing"] is not False and not any(
+            isinstance(x, ModelCheckpoint) for x in callbacks
+        ):
             callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
         if given["logger"] in (None, True):
             name = type(self.datamodule or self.model).__name__.removesuffix("DataModule").lower()
@@ -63,24 +74,36 @@ class CLI(LightningCLI):
         config = yaml.safe_load(self._parser(self.subcommand).dump(self.config[str(self.subcommand)]))
         config.pop("ckpt_path", None)
         arguments = (config.get("data") or {}).get("init_args", {})
-        for key in arguments.keys() & {"path", "split_file", "cache_dir"}:  # absolute, so that any folder will do
+        for key in arguments.keys() & {
+            "path",
+            "split_file",
+            "cache_dir",
+        }:  # absolute, so that any folder will do
             arguments[key] = self.datamodule.hparams.get(key, arguments[key])
         return {"config": config, "config_digests": self.config_digests}
 
     def after_fit(self) -> None:
-        if self.trainer.is_global_zero and (file := getattr(self.trainer.checkpoint_callback, "best_model_path", "")):
+        if self.trainer.is_global_zero and (
+            file := getattr(self.trainer.checkpoint_callback, "best_model_path", "")
+        ):
             print(f"Checkpoint: {file}")
 
 
 def _stored_settings(checkpoint: str | None, stage: str) -> dict[str, Any]:
     """The settings of the run that wrote a checkpoint. Evaluation does not inherit its devices or limits."""
-    if checkpoint is None or "://" in checkpoint or (checkpoint in ("last", "best") and not Path(checkpoint).exists()):
+    if (
+        checkpoint is None
+        or "://" in checkpoint
+        or (checkpoint in ("last", "best") and not Path(checkpoint).exists())
+    ):
         return {}
     with reading(checkpoint, "a checkpoint of plain tensors", RuntimeError, pickle.UnpicklingError):
         stored = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get(SETTINGS, {})
     if stored and stage != "fit":
         config = stored["config"]
-        trainer = {key: value for key, value in config["trainer"].items() if key in ("default_root_dir", "precision")}
+        trainer = {
+            key: value for key, value in config["trainer"].items() if key in ("default_root_dir", "precision")
+        }
         stored["config"] = {"model": config["model"], "data": config.get("data"), "trainer": trainer}
     return stored
 
@@ -97,7 +120,10 @@ def run(arguments: list[str]) -> CLI:
     early.add_argument("--ckpt_path")
     checkpoint = early.parse_known_args(options)[0].ckpt_path
     stored = _stored_settings(checkpoint, arguments[0])
-    configs, digests = [json.dumps(stored["config"])] if stored else [], list(stored.get("config_digests", []))
+    configs, digests = (
+        [json.dumps(stored["config"])] if stored else [],
+        list(stored.get("config_digests", [])),
+    )
     for file in map(find_config, known.config):
         with reading(file, "a config"):
             content = digest(file.read_text(encoding="utf-8"))
@@ -105,7 +131,14 @@ def run(arguments: list[str]) -> CLI:
             configs.append(str(file))
             digests.append(content)
     if checkpoint and not configs and not any(option.startswith("--model") for option in options):
-        raise DataError(f"{checkpoint}: was not written by this command, so it holds no settings. Pass --config too.")
-    for noise in ("LightningCLI's args parameter", ".*LeafSpec", "The number of training batches"):
+        raise DataError(
+            f"{checkpoint}: was not written by this command, so it holds no settings. Pass --config too."
+        )
+    for noise in (
+        "LightningCLI's args parameter",
+        ".*LeafSpec",
+        "The number of training batches",
+        "The dirpath has changed",
+    ):
         warnings.filterwarnings("ignore", noise)
     return CLI([arguments[0], *(f"--config={config}" for config in configs), *options], digests)

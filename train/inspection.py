@@ -23,7 +23,9 @@ def _class_of(source: str) -> type[DataModule]:
     except (ImportError, AttributeError, ValueError) as error:
         found = error
     if not (isinstance(found, type) and issubclass(found, DataModule)):
-        raise ValueError(f"SOURCE must be {', '.join(SOURCES)} or a DataModule's module.Class, not {source!r} ({found}).")
+        raise ValueError(
+            f"SOURCE must be {', '.join(SOURCES)} or a DataModule's module.Class, not {source!r} ({found})."
+        )
     return found
 
 
@@ -34,12 +36,20 @@ def _module(source: str, paths: list[str], options: list[str], config: str | Non
         given.setdefault("tokenizer", data_arguments(source)["tokenizer"])
     if paths:
         with as_message(yaml.YAMLError):
-            given["path"] = paths if len(paths) > 1 else yaml.safe_load(paths[0]) if paths[0].startswith("{") else paths[0]
-    parser = ArgumentParser(prog="datamodules inspect", usage="%(prog)s SOURCE PATH [the DataModule's options]")
+            given["path"] = (
+                paths
+                if len(paths) > 1
+                else yaml.safe_load(paths[0])
+                if paths[0].startswith("{")
+                else paths[0]
+            )
+    parser = ArgumentParser(
+        prog="datamodules inspect", usage="%(prog)s SOURCE PATH [the DataModule's options]"
+    )
     parser.add_class_arguments(kind, fail_untyped=False)
     flags = [option.replace("--data.init_args.", "--").replace("--data.", "--") for option in options]
     parser.add_argument("--config", action="config")
-    settings = parser.instantiate_classes(parser.parse_args([f"--config={json.dumps(given)}", *flags]))
+    settings = parser.instantiate(parser.parse_args([f"--config={json.dumps(given)}", *flags]))
     return kind(**{key: value for key, value in vars(settings).items() if key != "config"})
 
 
@@ -50,7 +60,9 @@ def _plot(module: DataModule, summary: dict[str, Any], file: str) -> None:
         module.plot(batch).savefig(file)
 
 
-def inspect(source: str, paths: list[str], options: list[str], config: str | None, plot: str | None, as_json: bool) -> None:
+def inspect(
+    source: str, paths: list[str], options: list[str], config: str | None, plot: str | None, as_json: bool
+) -> None:
     """Prints the summary and the problems. Exits with 1 if there are problems."""
     with as_message(ValueError):
         module = _module(source, paths, options, config)
@@ -67,7 +79,11 @@ def inspect(source: str, paths: list[str], options: list[str], config: str | Non
         print(json.dumps({"source": source, "ok": not problems, "problems": problems, **summary}, indent=1))
     else:
         count = f"The first {MAX_PROBLEMS}" if len(problems) >= MAX_PROBLEMS else len(problems)
-        verdict = [f"{count} problem(s):", *(f"  {problem}" for problem in problems)] if problems else ["No problems found."]
+        verdict = (
+            [f"{count} problem(s):", *(f"  {problem}" for problem in problems)]
+            if problems
+            else ["No problems found."]
+        )
         print(*([as_text(summary), ""] if summary else []), *verdict, sep="\n")
     if problems:
         sys.exit(1)

@@ -14,7 +14,9 @@ class PredictionWriter(Callback):
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._lines: list[tuple[int, str]] = []
 
-    def on_predict_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any) -> None:
+    def on_predict_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
         if isinstance(outputs, list) and all(isinstance(row, dict) and "index" in row for row in outputs):
             self._lines += [(row["index"], json.dumps(row)) for row in outputs]
 

@@ -32,7 +32,9 @@ class AttentionPool(nn.Module):
         """`items` is (N, vectors, inputs). The softmax runs over all the vectors of an event."""
         items = items.to(self.attend.weight.dtype)
         logits = self.attend(items)[..., 0].float()
-        highest = logits.new_zeros(events).scatter_reduce(0, owners, logits.detach().amax(1), "amax", include_self=False)
+        highest = logits.new_zeros(events).scatter_reduce(
+            0, owners, logits.detach().amax(1), "amax", include_self=False
+        )
         weights = (logits - highest[owners, None]).exp()
         totals = weights.new_zeros(events).index_add(0, owners, weights.sum(1))
         pooled = ((weights / totals[owners, None]).to(items.dtype)[:, None] @ items)[:, 0]
@@ -67,7 +69,9 @@ class UGCModel(ReferenceModel):
         self.save_hyperparameters()
         self.posts = AttentionPool(POST_WIDTH, width)
         self.regions = None if text_only else AttentionPool(REGION_WIDTH, width)
-        self.fuse = nn.Sequential(nn.Linear(width * (1 if text_only else 2), width), nn.GELU(), nn.Dropout(0.1))
+        self.fuse = nn.Sequential(
+            nn.Linear(width * (1 if text_only else 2), width), nn.GELU(), nn.Dropout(0.1)
+        )
         if num_classes is not None:
             self._build(num_classes)
 
@@ -75,7 +79,9 @@ class UGCModel(ReferenceModel):
         self.hparams["num_classes"] = classes
         self.classify = nn.Linear(self.hparams["width"], classes)
         options: dict[str, Any] = {"num_classes": classes, "average": "macro", "validate_args": False}
-        self.metrics.add_metrics({"macro_f1": MulticlassF1Score(**options), "auroc": MulticlassAUROC(**options)})
+        self.metrics.add_metrics(
+            {"macro_f1": MulticlassF1Score(**options), "auroc": MulticlassAUROC(**options)}
+        )
 
     def setup(self, stage: str) -> None:
         if self.data is None:
@@ -105,7 +111,10 @@ class UGCModel(ReferenceModel):
         return {"accuracy": output.argmax(1) == batch["label"]}
 
     def predictions(self, batch: Batch, output: Tensor) -> dict[str, list[Any]]:
-        return {"event_id": self.data.event_ids(batch["index"]).tolist(), "probabilities": output.softmax(1).tolist()}
+        return {
+            "event_id": self.data.event_ids(batch["index"]).tolist(),
+            "probabilities": output.softmax(1).tolist(),
+        }
 
 
 if __name__ == "__main__":

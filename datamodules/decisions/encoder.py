@@ -201,6 +201,9 @@ class Encoder:
         return options, self.head_length - len(options) - sum(map(len, options))
 
     def _check_distinct(self, question: Question, options: list[list[int]], cut: bool) -> None:
+        if not all(options):
+            place = options.index([])
+            raise ValueError(f"option {place} ({question.options[place][:80]!r}) gives no tokens. Reword it.")
         if len(set(map(tuple, options))) == len(options):
             return
         second = next(place for place, option in enumerate(options) if option in options[:place])

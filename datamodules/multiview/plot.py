@@ -18,7 +18,7 @@ def draw(figure: Figure, batch: Batch) -> None:
         grid[view * kinds, 0].set_ylabel(f"view {view}")
         for column, time in enumerate(times):
             grid[0, column].set_title(f"frame {batch['frame_indices'][0, time]}")
-            grid[view * kinds, column].imshow(rgb[time, view].permute(1, 2, 0).clamp(0, 1))
+            grid[view * kinds, column].imshow(rgb[time, view].permute(1, 2, 0).clamp(0, 1).numpy())
             if kinds == 2:
                 shown = grid[2 * view + 1, column].imshow(
                     np.ma.masked_equal(depth[time, view], 0), vmin=0, vmax=depth.max()

@@ -13,7 +13,7 @@ def draw(figure: Figure, batch: Batch) -> None:
         figure.subplots(2, sharex=True), ("post", "image"), ("#4c86c6", "#e0953c"), strict=True
     ):
         mask = batch.get(f"{unit}_mask")
-        counts = batch[f"{unit}_offsets"].diff() if mask is None else mask.sum(1)
+        counts = (batch[f"{unit}_offsets"].diff() if mask is None else mask.sum(1)).numpy()
         if mask is not None:
             axes.bar(events, mask.shape[1], color="#e8e8e8")
         axes.bar(events, counts[: len(events)], color=colour)

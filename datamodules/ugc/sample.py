@@ -15,7 +15,7 @@ EVENTS = {"A_train": 480, "B_train": 160, "A_val": 120, "A_test": 160}
 NOISE, PATCH = 0.25, 9
 
 
-def _write_split(root: Path, name: str, count: int, rng: np.random.Generator) -> None:
+def write_split(root: Path, name: str, count: int, rng: np.random.Generator) -> None:
     posts = np.minimum(rng.geometric(0.3, count), 12)
     images = np.where(np.arange(count) % 4 == 3, 0, np.minimum(rng.geometric(0.75, count), 4))
     said, shown = rng.standard_normal((2, count))
@@ -55,4 +55,4 @@ def _write_split(root: Path, name: str, count: int, rng: np.random.Generator) ->
 def write(folder: Path, scale: float, seed: int) -> None:
     rng = np.random.default_rng(seed)
     for name, count in EVENTS.items():
-        _write_split(folder, name, max(4, round(count * scale)), rng)
+        write_split(folder, name, max(4, round(count * scale)), rng)

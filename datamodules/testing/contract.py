@@ -1,0 +1,225 @@
+"""The contract that every DataModule keeps."""
+
+import copy
+import io
+import pickle
+import random
+import threading
+from collections.abc import Callable, Iterable
+from itertools import combinations, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+
+from datamodules.core.context import Context
+from datamodules.core.memory import SIDES
+from datamodules.core.module import DataModule
+from datamodules.core.source import Batch
+from datamodules.testing.probes import Probe, assert_same, quiet_trainer, tensors
+
+Make = Callable[..., DataModule]
+
+
+def add_noise(batch: Batch, context: Context) -> Batch:
+    return batch | {"noise": context.random(2)}
+
+
+def rows_of(batches: Iterable[Batch]) -> list[int]:
+    return [row for batch in batches for row in batch["index"].tolist()]
+
+
+def _small_steps(make: Make, **options: Any) -> DataModule:
+    """A module with about five steps an epoch, and a hook that draws random numbers."""
+    return make(
+        **{"batch_size": max(1, len(make().indices("train")) // 5), "transform": add_noise, **options}
+    )
+
+
+def _through_a_file(state: dict[str, Any]) -> dict[str, Any]:
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def _assert_same_split(actual: DataModule, expected: DataModule, why: str) -> None:
+    for split in SIDES:
+        assert np.array_equal(actual.indices(split), expected.indices(split)), f"{why}: {split} differs"
+
+
+class DataModuleContract:
+    """Inherit from this in a pytest file, and define a fixture `make`.
+
+    `make(**arguments)` must return a new DataModule over the same small data, with those common arguments.
+    The data needs at least ten training rows, and rows in val and test.
+    """
+
+    def test_a_batch_is_a_plain_dict_that_starts_with_its_row_numbers(self, make: Make) -> None:
+        module = make(batch_size=3)
+        module.setup()
+        batch = next(iter(module.train_dataloader()))
+        assert type(batch) is dict
+        assert next(iter(batch)) == "index"
+        assert (batch["index"].dtype, batch["index"].shape) == (torch.int64, (3,))
+
+    def test_no_row_or_group_is_in_two_splits(self, make: Make) -> None:
+        module = make()
+        for a, b in combinations(SIDES, 2):
+            assert len(module.indices(a)), f"{a} is empty"
+            assert not np.intersect1d(module.indices(a), module.indices(b)).size, f"{a} and {b} share rows"
+            assert not np.intersect1d(module.groups(a), module.groups(b)).size, f"{a} and {b} share groups"
+
+    def test_the_split_is_the_same_each_time_and_for_any_seed(self, make: Make) -> None:
+        module, other = make(), make(seed=7, batch_size=1)
+        _assert_same_split(other, module, "The split is not reproducible")
+        assert np.array_equal(other.groups("train"), module.groups("train")), (
+            "Group keys are not reproducible"
+        )
+
+    def test_each_pass_is_a_new_epoch_over_every_row(self, make: Make) -> None:
+        module = _small_steps(make)
+        loader = module.train_dataloader()
+        first, second = list(loader), list(loader)
+        assert len(first) == len(loader)
+        assert sorted(rows_of(first)) == sorted(rows_of(second)) == module.indices("train").tolist()
+        assert rows_of(first) != rows_of(second)
+
+    def test_evaluation_is_in_source_order_and_never_changes(self, make: Make) -> None:
+        module = _small_steps(make)
+        for split in ("val", "test", "predict"):
+            loader = getattr(module, f"{split}_dataloader")()
+            batches = list(loader)
+            assert rows_of(batches) == module.indices(split).tolist()
+            assert_same(list(loader), batches, f"Two passes over {split} differ")
+
+    def test_threads_never_change_a_value(self, make: Make) -> None:
+        alone, threaded = (list(_small_steps(make, num_workers=count).train_dataloader()) for count in (0, 3))
+        assert_same(threaded, alone, "Two runs differ")
+
+    def test_a_row_does_not_depend_on_the_rest_of_its_batch(self, make: Make) -> None:
+        dataset = make(transform=add_noise).dataset("train")
+        items = [len(dataset) - 1, 0, len(dataset) // 2]
+        for item, row in zip(items, dataset.__getitems__(items), strict=True):
+            alone, padded = dict(tensors(dataset[item])), dict(tensors(row))
+            unpadded = {name: padded[name][tuple(map(slice, x.shape))] for name, x in alone.items()}
+            assert_same(unpadded, alone, "A row differs between a batch of one and a batch of three")
+
+    def test_a_batch_belongs_to_the_caller(self, make: Make) -> None:
+        loader = _small_steps(make).val_dataloader()
+        expected = [copy.deepcopy(batch) for batch in loader]
+        held = list(loader)
+        for batch in list(loader):
+            for _, tensor in tensors(batch):
+                tensor.fill_(1)
+        assert_same(held, expected, "A later batch overwrote an earlier one")
+        assert_same(list(loader), expected, "Writing to a batch changed the source")
+
+    def test_loading_leaves_the_global_random_state_alone(self, make: Make) -> None:
+        def state() -> bytes:
+            return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+        before = state()
+        list(_small_steps(make).train_dataloader())
+        assert state() == before, "Draw random numbers from the context, not from a global generator"
+
+    def test_loading_leaves_the_data_alone(self, make: Make) -> None:
+        def listing() -> list[tuple[Path, int]]:
+            folders = {item.path if item.path.is_dir() else item.path.parent for item in make().inputs()}
+            return sorted((file, file.stat().st_mtime_ns) for folder in folders for file in folder.rglob("*"))
+
+        before = listing()
+        list(_small_steps(make).train_dataloader())
+        assert listing() == before, "A file beside the data was written"
+
+    def test_leaving_a_loop_early_leaves_no_thread(self, make: Make) -> None:
+        module = _small_steps(make, num_workers=2)
+        module.setup()
+        before = set(threading.enumerate())
+        for _ in module.train_dataloader():
+            assert set(threading.enumerate()) - before
+            break
+        assert set(threading.enumerate()) <= before
+
+    def test_a_plain_loop_resumes_in_mid_epoch(self, make: Make) -> None:
+        module, resumed = _small_steps(make), _small_steps(make, num_workers=1)
+        batches = iter(module.train_dataloader())
+        list(islice(batches, 2))
+        resumed.load_state_dict(_through_a_file(module.state_dict()))
+        expected = [*batches, *module.train_dataloader()]
+        assert_same(
+            [*resumed.train_dataloader(), *resumed.train_dataloader()], expected, "The resumed run differs"
+        )
+
+    def test_a_resumed_fit_ends_with_identical_weights(self, make: Make, tmp_path: Path) -> None:
+        unbroken, resumed = Probe(), Probe()
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        quiet_trainer(max_epochs=2, callbacks=saver, enable_checkpointing=True).fit(
+            unbroken, _small_steps(make)
+        )
+        quiet_trainer(max_epochs=2).fit(resumed, _small_steps(make), ckpt_path=tmp_path / "step=3.ckpt")
+        assert resumed.seen["train"] == unbroken.seen["train"][3:]
+        assert torch.equal(resumed.weight, unbroken.weight)
+
+    def test_ranks_take_equal_steps_and_share_the_rows(self, make: Make) -> None:
+        for world in (2, 3):
+            shares = [list(make(batch_size=2).train_dataloader().shard(rank, world)) for rank in range(world)]
+            assert len({len(batches) for batches in shares}) == 1
+            assert (
+                sorted(row for batches in shares for row in rows_of(batches))
+                == make().indices("train").tolist()
+            )
+
+    def test_evaluation_scores_each_row_once_even_with_fewer_rows_than_ranks(self, make: Make) -> None:
+        module = make(batch_size=2)
+        rows, loader = module.indices("val").tolist(), module.val_dataloader()
+        assert sorted(row for rank in range(3) for row in rows_of(loader.shard(rank, 3))) == rows
+        (empty,) = loader.shard(len(rows), len(rows) + 1)
+        assert not len(empty["index"])
+        assert empty.keys() == next(iter(loader)).keys()
+
+    def test_the_hook_runs_once_a_batch_and_gives_the_same_on_either_side(self, make: Make) -> None:
+        seen = []
+        for where in ("loader", "device"):
+            calls: list[int] = []
+
+            def hook(batch: Batch, context: Context, calls: list[int] = calls) -> Batch:
+                calls += batch["index"].tolist()
+                return add_noise(batch, context)
+
+            model, module = Probe(), _small_steps(make, transform=hook, transform_on=where)
+            quiet_trainer(max_epochs=1, limit_val_batches=0).fit(model, module)
+            assert sorted(calls) == module.indices("train").tolist()
+            seen.append(model.seen["train"])
+        assert seen[0] == seen[1]
+
+    def test_a_pickle_carries_paths_and_not_data(self, make: Make) -> None:
+        module = make()
+        size = len(pickle.dumps(module))
+        expected = list(module.val_dataloader())
+        assert len(pickle.dumps(module)) < size + 256, "Keep data on the Source, not on the DataModule"
+        assert_same(list(pickle.loads(pickle.dumps(module)).val_dataloader()), expected)
+
+    def test_a_checkpoint_keeps_each_group_on_its_side(self, make: Make) -> None:
+        module, later = make(), make(split_seed=1, fractions=(0.4, 0.3, 0.3))
+        later.setup()
+        later.load_state_dict(_through_a_file(module.state_dict()))
+        _assert_same_split(later, module, "The checkpoint's split was lost")
+
+    def test_a_split_file_keeps_each_group_on_its_side(self, make: Make, tmp_path: Path) -> None:
+        first = make(split_file=tmp_path / "split.json")
+        first.setup()
+        later = make(split_file=tmp_path / "split.json", split_seed=1, fractions=(0.4, 0.3, 0.3))
+        _assert_same_split(later, first, "The file's split was lost")
+
+    def test_folds_validate_on_each_group_once_and_leave_test_alone(self, make: Make) -> None:
+        whole, folds = make(), [make(folds=2, fold=fold) for fold in range(2)]
+        validated = np.concatenate([fold.groups("val") for fold in folds])
+        assert sorted(validated) == sorted([*whole.groups("train"), *whole.groups("val")])
+        assert all(np.array_equal(fold.indices("test"), whole.indices("test")) for fold in folds)
+
+    def test_the_dataset_gives_the_split_to_a_stock_dataloader(self, make: Make) -> None:
+        module = make()
+        assert rows_of(DataLoader(module.dataset("val"), batch_size=3)) == module.indices("val").tolist()

@@ -1,0 +1,161 @@
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.tuner import Tuner
+
+from datamodules.testing import Probe, assert_same, quiet_trainer
+from datamodules.testing.contract import add_noise
+from tests.core.numbers import Numbers, sides, write
+
+
+@pytest.fixture
+def make(tmp_path):
+    file = write(tmp_path / "rows.txt", range(40))
+    return lambda **options: Numbers(file, **{"batch_size": 4, **options})  # 8 steps
+
+
+def stream(module, trainer=None, model=None, **options):
+    model = model or Probe()
+    (trainer or quiet_trainer(**options)).fit(model, module)
+    return model.seen["train"]
+
+
+def readers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("datamodules")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"num_sanity_val_steps": 2}, {"reload_dataloaders_every_n_epochs": 1}, {"precision": "bf16-mixed"}],
+    ids=str,
+)
+def test_trainer_options_do_not_change_the_stream(make, options):
+    loader = make().train_dataloader()
+    seen = stream(make(), max_epochs=2, **options)
+    assert seen == stream(make(), max_epochs=2)
+    assert [rows for rows, _ in seen] == [batch["index"].tolist() for _ in range(2) for batch in loader]
+
+
+def test_overfit_batches_repeats_the_same_batches(make):
+    seen = stream(make(), max_epochs=3, overfit_batches=2)
+    assert seen == seen[:2] * 3
+
+
+def test_fast_dev_run_takes_one_batch_and_leaves_no_thread(make):
+    assert len(stream(make(num_workers=2), fast_dev_run=True)) == 1
+    assert not readers()
+
+
+def test_a_second_fit_follows_its_trainer(make):
+    module, trainer, expected = make(), quiet_trainer(max_epochs=1), stream(make(), max_epochs=2)
+    assert stream(module, trainer) == expected[:8]
+    trainer.fit_loop.max_epochs = 2
+    assert stream(module, trainer) == expected[8:]
+    assert stream(module, max_epochs=2) == expected
+
+
+def test_looking_at_batches_does_not_disturb_a_run(make):
+    class Curious(Callback):
+        def look(self, trainer, *_):
+            next(iter(trainer.datamodule.train_dataloader()))
+            next(iter(trainer.train_dataloader))
+
+        on_train_start = on_train_epoch_start = on_train_batch_end = look
+
+    module = make()
+    next(iter(module.train_dataloader()))
+    assert stream(module, max_epochs=2, callbacks=Curious()) == stream(make(), max_epochs=2)
+
+
+def test_fit_after_the_batch_size_finder_starts_at_the_beginning(make, tmp_path):
+    module, trainer, model = make(), quiet_trainer(max_epochs=2, default_root_dir=tmp_path), Probe()
+    size = Tuner(trainer).scale_batch_size(model, datamodule=module, max_trials=3)
+    assert module.batch_size == module.hparams.batch_size == size > 4
+    model.seen["train"].clear()
+    assert stream(module, trainer, model) == stream(make(batch_size=size), max_epochs=2)
+
+
+def test_fit_after_the_learning_rate_finder_starts_at_the_beginning(make, tmp_path):
+    module, trainer, model = make(), quiet_trainer(max_epochs=2, default_root_dir=tmp_path), Probe()
+    model.lr = 0.1
+    Tuner(trainer).lr_find(model, datamodule=module, num_training=20, max_lr=0.01, update_attr=False)
+    model.seen["train"].clear()
+    assert stream(module, trainer, model) == stream(make(), max_epochs=2)
+
+
+def test_predict_covers_test_in_source_order(make):
+    assert (
+        torch.cat(quiet_trainer().predict(Probe(), make(batch_size=3))).tolist()
+        == make().indices("test").tolist()
+    )
+
+
+def test_log_infers_the_batch_size(make):
+    class Logging(Probe):
+        def test_step(self, batch):
+            self.log("mean", batch["key"].float().mean())
+
+    (result,) = quiet_trainer().test(Logging(), make(batch_size=3), verbose=False)
+    assert result["mean"] == pytest.approx(make().groups("test").mean())
+
+
+def test_the_models_own_transfer_hook_still_runs_on_finished_batches(make):
+    class Hooked(Probe):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            self.keys = list(batch)
+            return batch
+
+    stream(make(transform=add_noise, transform_on="device"), model=(model := Hooked()), fast_dev_run=True)
+    assert model.keys == ["index", "key", "noise"]
+
+
+@pytest.mark.parametrize(
+    ("where", "thread"), [("loader", "datamodules"), ("auto", "datamodules"), ("device", "Main")]
+)
+def test_the_hook_runs_where_it_was_asked_to(make, where, thread):
+    names = set()
+
+    def hook(batch, context):
+        names.add("Main" if threading.current_thread() is caller else threading.current_thread().name[:11])
+        return batch
+
+    caller = threading.current_thread()
+    stream(make(transform=hook, transform_on=where, num_workers=1), max_epochs=1)
+    assert names == {thread}
+
+
+def checkpoint_of(module, file):
+    stream(module, trainer := quiet_trainer(max_steps=3))
+    trainer.save_checkpoint(file)
+    return file
+
+
+def test_load_from_checkpoint_restores_paths_arguments_and_a_named_transform(make, tmp_path):
+    module = make(
+        transform=add_noise, cache_dir=Path(tmp_path / "cache"), bucket=True, fractions=(0.5, 0.25, 0.25)
+    )
+    loaded = Numbers.load_from_checkpoint(
+        checkpoint_of(module, tmp_path / "a.ckpt"), weights_only=True, split_seed=3
+    )
+    assert loaded.bucket
+    assert sides(loaded) == sides(module)
+    fresh = make(transform=add_noise, bucket=True, fractions=(0.5, 0.25, 0.25))
+    assert_same(list(loaded.train_dataloader()), list(fresh.train_dataloader())[3:])
+
+
+def test_a_transform_without_a_name_is_asked_for_and_never_silently_lost(make, tmp_path):
+    file = checkpoint_of(make(transform=lambda batch, context: batch), tmp_path / "a.ckpt")
+    with pytest.raises(ValueError, match="pass transform="):
+        list(Numbers.load_from_checkpoint(file).val_dataloader())
+    assert list(Numbers.load_from_checkpoint(file, transform=None).val_dataloader())
+
+
+@pytest.mark.parametrize("stage", ["training_step", "validation_step"])
+def test_an_error_in_the_model_leaves_no_thread(make, stage):
+    failing = type("Failing", (Probe,), {stage: lambda self, batch: 1 / 0})
+    with pytest.raises(ZeroDivisionError):
+        stream(make(num_workers=2), model=failing(), max_epochs=1, val_check_interval=2)
+    assert not readers()

@@ -1,0 +1,141 @@
+import signal
+import threading
+import time
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset, default_collate
+
+import datamodules
+from datamodules import DataError, DatasetDataModule
+from datamodules.core import threads
+from datamodules.core.samples import SOURCES
+from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
+from datamodules.testing.contract import add_noise, rows_of
+from datamodules.testing.probes import tensors
+from tests.core.numbers import Numbers, write
+from tests.core.test_lightning import readers
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.fixture
+def make(tmp_path_factory):
+    file = write(tmp_path_factory.mktemp("data") / "rows.txt", range(40))
+    return lambda **options: Numbers(file, **{"batch_size": 5, "num_workers": 2, **options})
+
+
+def test_an_error_on_a_reading_thread_arrives_with_its_own_traceback(make):
+    def broken_hook(batch, context):
+        raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine") as caught:
+        list(make(transform=broken_hook).train_dataloader())
+    assert traceback.extract_tb(caught.tb)[-1].name == "broken_hook"
+    assert not readers()
+
+
+def test_ctrl_c_while_waiting_for_a_batch_leaves_no_thread(make):
+    def interrupt(batch, context):
+        if batch["index"][0] == first:
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return batch
+
+    first = next(iter(make().train_dataloader()))["index"][0]
+    with pytest.raises(KeyboardInterrupt):
+        list(make(transform=interrupt).train_dataloader())
+    assert not readers()
+
+
+def test_a_pass_that_was_left_early_counts_as_an_epoch(make):
+    loader, expected = make().train_dataloader(), make().train_dataloader()
+    next(iter(loader))
+    expected.set_epoch(1)
+    assert_same(list(loader), list(expected))
+
+
+def test_drop_last_leaves_out_only_the_short_training_batch(make):
+    module = make(drop_last=True)
+    assert [len(batch["index"]) for batch in module.train_dataloader()] == [5] * 6
+    assert len(rows_of(module.val_dataloader())) == 4
+    with pytest.raises(DataError, match=r"32 training row.*batch_size=64"):
+        len(make(drop_last=True, batch_size=64).train_dataloader())
+
+
+def test_reading_threads_do_not_start_teams_of_their_own_or_limit_the_caller():
+    torch.set_num_threads(2)
+    try:
+        assert list(threads.map_ahead(lambda _: torch.get_num_threads(), range(4), 2)) == [1] * 4
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_ranks_on_one_machine_share_its_cores(monkeypatch):
+    monkeypatch.setattr(threads, "cores", lambda: 16)
+    assert [threads.automatic_threads(ranks) for ranks in (1, 4, 8, 32)] == [8, 4, 2, 1]
+
+
+def test_a_dataset_works_row_by_row_and_in_spawned_workers(make):
+    module = make(transform=add_noise)
+    dataset, expected = module.dataset("val"), list(module.val_dataloader())
+    assert_same([default_collate(list(dataset))], expected)
+    assert_same(list(DataLoader(dataset, 5, num_workers=1, multiprocessing_context="spawn")), expected)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_built_in_hook_needs_nothing_from_the_cpu(arguments, source):
+    """The meta device stands in for an accelerator: it refuses to mix with CPU tensors."""
+    module = getattr(datamodules, SOURCES[source])(**arguments(source))
+    there, here = (next(iter(module.train_dataloader().to(device))) for device in ("meta", "cpu"))
+    assert {x.device.type for _, x in tensors(there)} == {"meta"}
+    assert [(name, x.dtype, x.dim()) for name, x in tensors(there)] == [
+        (n, x.dtype, x.dim()) for n, x in tensors(here)
+    ]
+
+
+@needs_cuda
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_gpu_gets_the_same_batch_from_either_side(arguments, source):
+    kind = getattr(datamodules, SOURCES[source])
+    early, late = (
+        list(kind(**arguments(source), transform_on=x).train_dataloader().to("cuda"))
+        for x in ("loader", "auto")
+    )
+    torch.testing.assert_close(dict(tensors(late)), dict(tensors(early)))
+
+
+@needs_cuda
+def test_batches_bound_for_a_gpu_are_pinned(arguments):
+    class Watcher(Probe):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            pinned.extend(x.is_pinned() for _, x in tensors(batch))
+            return batch
+
+    pinned = []
+    module = datamodules.MultiViewDataModule(**arguments("multiview"), transform_on="loader")
+    quiet_trainer(accelerator="cuda", fast_dev_run=True).fit(Watcher(), module)
+    assert pinned
+    assert all(pinned)
+
+
+class TestDatasetAdapter(DataModuleContract):
+    @pytest.fixture
+    def make(self):
+        dataset = TensorDataset(torch.arange(120.0).view(60, 2), torch.arange(60))
+        return lambda **options: DatasetDataModule(
+            dataset, [f"patient {row // 3}" for row in range(60)], **options
+        )
+
+    def test_tuples_become_input_and_target_and_groups_stay_whole(self, make):
+        (batch,) = make().val_dataloader()
+        assert torch.equal(batch["target"], batch["index"])
+        assert torch.equal(batch["input"][:, 0], 2.0 * batch["index"])
+        assert set(np.unique(batch["index"] // 3, return_counts=True)[1]) == {3}
+
+    def test_a_key_is_needed_for_every_row(self):
+        with pytest.raises(ValueError, match="one key for each of 3 rows"):
+            DatasetDataModule([1, 2, 3], [0, 1])

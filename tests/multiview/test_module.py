@@ -1,0 +1,145 @@
+import numpy as np
+import pytest
+import torch
+
+from datamodules import DataError, MultiViewDataModule, write_sample
+from datamodules.core import tracks
+from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
+from tests.multiview.formats import shoot, write_nerf, write_tum
+from tests.multiview.test_readers import clip, warp_error
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    for scene in range(6):
+        write_nerf(folder / f"scene_{scene}", shoot(17, scene))
+    return folder
+
+
+class TestContract(DataModuleContract):
+    @pytest.fixture
+    def make(self, scenes):
+        return lambda **options: MultiViewDataModule(scenes, 5, reference_camera=0, clip_depth=4, **options)
+
+
+def test_training_reaches_every_start_and_evaluation_windows_are_fixed(tmp_path):
+    shot = shoot(21)
+    module = MultiViewDataModule(write_nerf(tmp_path, shot), 5, 2, fractions=(1, 0, 0))
+    batches = [batch for _ in range(60) for batch in module.train_dataloader()]
+    assert {start for batch in batches for start in batch["frame_indices"][:, 0].tolist()} == set(range(13))
+    for batch in batches[:5]:
+        frames = batch["frame_indices"]
+        assert np.array_equal((255 * batch["rgb"][:, :, 0].movedim(2, -1)).round(), shot.rgb[frames])
+        assert np.allclose(batch["cams"].Tcw[:, :, 0], shot.poses[frames], atol=1e-6)
+    fixed = clip(tmp_path, num_frames=5, frame_stride=2)
+    assert fixed["frame_indices"].tolist() == [[0, 2, 4, 6, 8], [9, 11, 13, 15, 17]]
+    assert fixed["fps"].tolist() == [5, 5]
+
+
+def test_dropped_frames_are_never_decoded(tmp_path, monkeypatch):
+    read, names = tracks.read_image, []
+    monkeypatch.setattr(
+        tracks, "read_image", lambda file: names.append(file.rpartition("/")[2]) or read(file)
+    )
+    clip(write_nerf(tmp_path, shoot()), num_frames=5, frame_stride=3, cache_frames=False)
+    assert names == [f"{frame}.png" for frame in (0, 3, 6, 9, 12)]
+
+
+def test_colour_travels_as_uint8_and_depth_as_stored(sample):
+    module = MultiViewDataModule(sample("multiview"), cameras=["right", 0])
+    compact = module.source.read(np.arange(2), type("Context", (), {"training": False}))
+    assert {block.dtype for block in compact["rgb"]} == {torch.uint8}
+    assert {block.dtype for block in compact["depth"]} == {torch.uint16}
+    chosen, every = (
+        clip(sample("multiview") / "scene_0", cameras=cameras) for cameras in (["right", 0], None)
+    )
+    assert_same([chosen["rgb"], chosen["cams"]], [every["rgb"][:, :, [2, 0]], every["cams"][:, :, [2, 0]]])
+
+
+def test_anchoring_comes_after_windowing_in_float64_and_passes_over_invalid_poses(tmp_path):
+    near, far = shoot(10), shoot(10)
+    far.poses[:, :3, 3] += 5e6
+    far.poses[5] = -np.inf
+    batch = clip(write_nerf(tmp_path, far), num_frames=5, reference_camera=0)
+    expected = np.stack(
+        [np.linalg.inv(near.poses[0]) @ near.poses[:5], np.linalg.inv(near.poses[6]) @ near.poses[5:]]
+    )
+    expected[1, 0] = np.eye(4)
+    assert np.allclose(batch["cams"].Tcw[:, :, 0], expected, atol=1e-6)
+    assert (~batch["pose_valid"]).nonzero().tolist() == [[1, 0, 0]]
+    assert batch["cams_orig"].position[0].min() > 4e6
+
+
+def test_scale_scene_keeps_depth_and_cameras_in_agreement(tmp_path):
+    plain, scaled = (clip(write_nerf(tmp_path, shoot()), scale_scene=scale) for scale in (None, 0.25))
+    torch.testing.assert_close(4 * scaled["depth"], plain["depth"])
+    assert 4 * warp_error(scaled, 0, 8) == pytest.approx(warp_error(plain, 0, 8), abs=1e-4)
+
+
+def test_each_dataset_has_its_own_settings(tmp_path):
+    write_nerf(tmp_path / "a/scene", shoot(9))
+    write_tum(tmp_path / "b/scene", shoot(9, 1))
+    own = {"frame_stride": 2, "clip_depth": 2.0, "scale_depth": 3.0, "reference_camera": 0}
+    both = clip([tmp_path / "a", tmp_path / "b"], num_frames=5, overrides={str(tmp_path / "b"): own})
+    for row, alone in enumerate(
+        [clip(tmp_path / "a", num_frames=5), clip(tmp_path / "b", num_frames=5, **own)]
+    ):
+        for key in ("rgb", "depth", "cams", "fps", "frame_indices"):
+            assert_same(both[key][row], alone[key][0], key)
+    assert both["depth"][1].max() == 6
+    with pytest.raises(DataError, match="no scene of path lies in it"):
+        clip(tmp_path / "a", overrides={str(tmp_path / "b"): own})
+
+
+def test_scenes_of_one_name_overlap_only_if_they_are_the_same_recording(tmp_path):
+    for split, start in (("train", 0), ("val", 1), ("test", 0)):
+        write_nerf(tmp_path / split / "scene_0", shoot(1, start))
+    with pytest.raises(DataError, match="train and test share") as caught:
+        MultiViewDataModule({split: tmp_path / split for split in ("train", "val", "test")}, 1).setup()
+    assert len(caught.value.problems) == 1
+
+
+def test_short_scenes_are_counted_and_none_long_enough_is_an_error(tmp_path, caplog):
+    write_nerf(tmp_path / "long", shoot(5))
+    write_nerf(tmp_path / "short", shoot(4))
+    assert len(clip(tmp_path, num_frames=5)["index"]) == 1
+    assert "1 of 2 scene(s) are too short" in caplog.text
+    with pytest.raises(DataError, match=r"long.*has 5 frame.*num_frames=9"):
+        clip(tmp_path, num_frames=9)
+
+
+def test_scenes_that_cannot_share_a_batch_say_what_to_pass(tmp_path):
+    write_nerf(write_sample("multiview", tmp_path, 0.01) / "other", shoot())
+    with pytest.raises(DataError, match=r"cameras=\[0\]"):
+        clip(tmp_path)
+    with pytest.raises(DataError, match="Pass image_size"):
+        clip(tmp_path, cameras=[0])
+    assert clip(tmp_path, cameras=[0], image_size=(30, 30))["rgb"].shape == (7, 13, 1, 3, 30, 30)
+
+
+def test_half_precision_training_leaves_cameras_in_float32(tmp_path):
+    class Watcher(Probe):
+        def test_step(self, batch):
+            self.batch = batch
+
+    quiet_trainer(precision="bf16-true").test(
+        model := Watcher(), MultiViewDataModule({"test": write_nerf(tmp_path, shoot())}), verbose=False
+    )
+    assert model.batch["rgb"].dtype == torch.bfloat16
+    assert_same(model.batch["cams"], clip(tmp_path)["cams"])
+
+
+@pytest.mark.parametrize(
+    ("bad", "cause"),
+    [
+        ({"num_frames": 12}, "9 and 13"),
+        ({"frame_stride": 0}, "frame_stride"),
+        ({"clip_depth": 0}, "clip_depth"),
+        ({"image_size": (1, 2, 3)}, "image_size"),
+        ({"overrides": {"a": {"stride": 2}}}, "'stride'"),
+    ],
+)
+def test_a_bad_argument_fails_in_the_constructor(bad, cause):
+    with pytest.raises(ValueError, match=cause):
+        MultiViewDataModule("nowhere", **bad)

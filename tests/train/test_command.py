@@ -1,0 +1,116 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from datamodules import DecisionsDataModule
+from datamodules.core.samples import SOURCES
+from tests.conftest import ROOT
+from tests.decisions.helpers import ROW, make_tokenizer, write_rows
+from train.command import main
+
+
+def inspect(capsys, *words):
+    capsys.readouterr()
+    main(["inspect", *map(str, words), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_inspect_summarises_and_draws_each_sample(source, options, capsys):
+    path, *rest = options(source)
+    report = inspect(capsys, source, path.partition("=")[2], *rest, "--plot=batch.png")
+    assert (report["ok"], set(report["shared_groups"].values())) == (True, {0})
+    assert all(size["rows"] >= size["groups"] > 0 for size in report["splits"].values())
+    assert len(Image.open("batch.png").getcolors(1 << 20)) > 50
+    main(["inspect", source, *options(source)])
+    assert report["fingerprint"] in capsys.readouterr().out
+
+
+def test_inspect_takes_a_config_given_splits_and_options(sample, capsys):
+    path = sample("drop7")
+    plain, configured = (
+        inspect(capsys, "drop7", path),
+        inspect(capsys, "drop7", path, "--config=configs/drop7.yaml"),
+    )
+    assert (
+        configured["splits"]["train"]["rows"] < plain["splits"]["train"]["rows"]
+    )  # it leaves out explored rows
+    assert (
+        configured["fingerprint"]
+        == plain["fingerprint"]
+        != inspect(capsys, "drop7", path, "--split_seed", 1)["fingerprint"]
+    )
+    assert (
+        inspect(capsys, "drop7", f"{{test: {path}}}")["splits"]["test"]["groups"]
+        == plain["facts"]["games"]
+        == 12
+    )
+
+
+def test_inspect_lists_every_problem_up_to_a_cap(encoder_folder, fails):
+    write_rows(Path("rows.jsonl"), [ROW, "[bold]", ROW | {"target": 9}])
+    words = ["inspect", "decisions", "rows.jsonl", f"--tokenizer={encoder_folder}"]
+    assert all(part in fails(*words) for part in ("2 problem(s)", "line 2", "line 3"))
+    write_rows(Path("rows.jsonl"), ["{"] * 99)
+    assert len(json.loads(fails(*words, "--json")[1:])["problems"]) == 20
+
+
+def test_inspect_refuses_bad_options_with_a_message(fails):
+    assert "SOURCE must be" in fails("inspect", "chess", "x")
+    assert "batch_size must be" in fails("inspect", "drop7", "x", "--batch_size=0")
+    assert "--colour" in fails("inspect", "drop7", "x", "--colour=red")
+
+
+def test_users_text_stays_text_in_a_plot():
+    module = DecisionsDataModule(
+        {"test": write_rows(Path("rows.jsonl"), [ROW | {"state": r"$\bad{$"}])}, make_tokenizer(), 300
+    )
+    figure = module.plot(next(iter(module.test_dataloader())))
+    figure.savefig("plot.png")
+    assert figure.axes[0].get_title("left").count("$") == 2
+
+
+def test_sample_never_overwrites(fails):
+    main(["sample", "drop7", "data", "--scale=0.01"])
+    before = Path("data/games.states").read_bytes()
+    assert "exists" in fails("sample", "drop7", "data", "--scale=0.01", "--seed=1")
+    assert Path("data/games.states").read_bytes() == before
+
+
+def test_cache_lists_and_clears(sample, capsys):
+    inspect(capsys, "libero", sample("libero"), "--image_size=8", "--cache_dir=cache")
+    for action, listed in (("list", True), ("clear", False), ("list", False)):
+        main(["cache", action, "--cache_dir=cache"])
+        assert (str(sample("libero")) in capsys.readouterr().out) == listed
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_demo_fits_and_tests(source, sample, encoder_folder, capsys):
+    Path("runs/samples").mkdir(parents=True)
+    if source != "decisions":
+        Path(f"runs/samples/{source}").symlink_to(sample(source))
+    local = [f"--data.tokenizer={encoder_folder}"] * (source == "decisions")
+    main(["demo", source, "--trainer.max_steps=1", "--trainer.accelerator=cpu", *local])
+    assert "test_loss" in capsys.readouterr().out
+
+
+IMPORTS = """
+import sys
+from train.command import _parser
+_parser().format_help()
+assert "torch" not in sys.modules
+import transforms
+assert not {"lightning", "datamodules.core.module"} & set(sys.modules)
+import datamodules.drop7.source, datamodules.ugc.source
+assert not {"lightning", "transformers", "cv2", "h5py", "matplotlib"} & set(sys.modules)
+from datamodules import DecisionsDataModule, Drop7DataModule, UGCDataModule
+assert not {"cv2", "h5py"} & set(sys.modules)
+"""
+
+
+def test_nothing_is_imported_before_it_is_needed():
+    subprocess.run([sys.executable, "-c", IMPORTS], cwd=ROOT, check=True)
