@@ -16,12 +16,7 @@ SHARED = ROOT.parent / "shared"
 SCALES = {"drop7": 0.03, "decisions": 0.05, "libero": 0.2, "multiview": 0.4, "ugc": 0.05}
 
 settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-    max_examples=60,
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=60
 )
 settings.load_profile("seeded")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)

@@ -48,9 +48,7 @@ class ReferenceModel(LightningModule):
 
     def training_step(self, batch: Batch) -> Tensor:
         losses = self.losses(batch, self(batch))
-        loss = torch.stack(
-            [self.loss_weights[name] * x.sum() / max(1, x.numel()) for name, x in losses.items()]
-        ).sum()
+        loss = torch.stack([self.loss_weights[name] * x.sum() / max(1, x.numel()) for name, x in losses.items()]).sum()
         self.log("train_loss", loss, prog_bar=True, batch_size=len(batch["index"]))
         return loss
 
@@ -63,9 +61,7 @@ class ReferenceModel(LightningModule):
     test_step = validation_step
 
     def _log_metrics(self, split: str) -> None:
-        with warnings.catch_warnings(
-            action="ignore", category=UserWarning
-        ):  # about ranks or classes with no rows
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about ranks or classes with no rows
             values = {name: value for name, value in self.metrics.compute().items() if not value.isnan()}
         self.metrics.reset()
         parts = {name: values.pop(f"{name}_loss", 0.0) for name in self.loss_weights}

@@ -28,9 +28,7 @@ class SaveSettings(Callback):
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[SETTINGS] = self.settings
 
 
@@ -56,14 +54,10 @@ class CLI(LightningCLI):
         """Logs, settings, `last.ckpt` and predictions all go to `runs/SOURCE/version_N`."""
         given = self._get(self.config_init, "trainer")
         callbacks = (
-            given["callbacks"]
-            if isinstance(given["callbacks"], list)
-            else [*filter(None, [given["callbacks"]])]
+            given["callbacks"] if isinstance(given["callbacks"], list) else [*filter(None, [given["callbacks"]])]
         )
         callbacks += [SaveSettings(self._settings()), PredictionWriter()]
-        if given["enable_checkpointing"] is not False and not any(
-            isinstance(x, ModelCheckpoint) for x in callbacks
-        ):
+        if given["enable_checkpointing"] is not False and not any(isinstance(x, ModelCheckpoint) for x in callbacks):
             callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
         if given["logger"] in (None, True):
             name = type(self.datamodule or self.model).__name__.removesuffix("DataModule").lower()
@@ -74,36 +68,24 @@ class CLI(LightningCLI):
         config = yaml.safe_load(self._parser(self.subcommand).dump(self.config[str(self.subcommand)]))
         config.pop("ckpt_path", None)
         arguments = (config.get("data") or {}).get("init_args", {})
-        for key in arguments.keys() & {
-            "path",
-            "split_file",
-            "cache_dir",
-        }:  # absolute, so that any folder will do
+        for key in arguments.keys() & {"path", "split_file", "cache_dir"}:  # absolute, so that any folder will do
             arguments[key] = self.datamodule.hparams.get(key, arguments[key])
         return {"config": config, "config_digests": self.config_digests}
 
     def after_fit(self) -> None:
-        if self.trainer.is_global_zero and (
-            file := getattr(self.trainer.checkpoint_callback, "best_model_path", "")
-        ):
+        if self.trainer.is_global_zero and (file := getattr(self.trainer.checkpoint_callback, "best_model_path", "")):
             print(f"Checkpoint: {file}")
 
 
 def _stored_settings(checkpoint: str | None, stage: str) -> dict[str, Any]:
     """The settings of the run that wrote a checkpoint. Evaluation does not inherit its devices or limits."""
-    if (
-        checkpoint is None
-        or "://" in checkpoint
-        or (checkpoint in ("last", "best") and not Path(checkpoint).exists())
-    ):
+    if checkpoint is None or "://" in checkpoint or (checkpoint in ("last", "best") and not Path(checkpoint).exists()):
         return {}
     with reading(checkpoint, "a checkpoint of plain tensors", RuntimeError, pickle.UnpicklingError):
         stored = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get(SETTINGS, {})
     if stored and stage != "fit":
         config = stored["config"]
-        trainer = {
-            key: value for key, value in config["trainer"].items() if key in ("default_root_dir", "precision")
-        }
+        trainer = {key: value for key, value in config["trainer"].items() if key in ("default_root_dir", "precision")}
         stored["config"] = {"model": config["model"], "data": config.get("data"), "trainer": trainer}
     return stored
 
@@ -120,10 +102,7 @@ def run(arguments: list[str]) -> CLI:
     early.add_argument("--ckpt_path")
     checkpoint = early.parse_known_args(options)[0].ckpt_path
     stored = _stored_settings(checkpoint, arguments[0])
-    configs, digests = (
-        [json.dumps(stored["config"])] if stored else [],
-        list(stored.get("config_digests", [])),
-    )
+    configs, digests = ([json.dumps(stored["config"])] if stored else [], list(stored.get("config_digests", [])))
     for file in map(find_config, known.config):
         with reading(file, "a config"):
             content = digest(file.read_text(encoding="utf-8"))
@@ -131,9 +110,7 @@ def run(arguments: list[str]) -> CLI:
             configs.append(str(file))
             digests.append(content)
     if checkpoint and not configs and not any(option.startswith("--model") for option in options):
-        raise DataError(
-            f"{checkpoint}: was not written by this command, so it holds no settings. Pass --config too."
-        )
+        raise DataError(f"{checkpoint}: was not written by this command, so it holds no settings. Pass --config too.")
     for noise in (
         "LightningCLI's args parameter",
         ".*LeafSpec",

@@ -28,9 +28,7 @@ def as_message(*errors: type[Exception]) -> Iterator[None]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "datamodules", description="Inspect, sample and train on five kinds of data."
-    )
+    parser = argparse.ArgumentParser("datamodules", description="Inspect, sample and train on five kinds of data.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
@@ -46,9 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = add("inspect", "validate data, and show its splits")
     inspect.epilog = "Any other option goes to the DataModule, such as --fractions '[1, 0, 0]'."
     inspect.add_argument("source", metavar="SOURCE", help=f"{', '.join(SOURCES)}, or your own module.Class")
-    inspect.add_argument(
-        "path", metavar="PATH", nargs="*", help="data, or given splits as '{train: A, test: B}'"
-    )
+    inspect.add_argument("path", metavar="PATH", nargs="*", help="data, or given splits as '{train: A, test: B}'")
     inspect.add_argument("--config", help="take the DataModule's arguments from this config")
     inspect.add_argument("--plot", metavar="FILE.png", help="draw one batch")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
@@ -110,9 +106,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _cache(args.action, args.cache_dir)
         else:
             with as_message(ValueError):
-                print(
-                    f"Wrote generated data to {write_sample(args.source, args.folder, args.scale, args.seed)}"
-                )
+                print(f"Wrote generated data to {write_sample(args.source, args.folder, args.scale, args.seed)}")
 
 
 def script(source: str) -> None:

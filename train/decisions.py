@@ -48,9 +48,7 @@ class DecisionsModel(ReferenceModel):
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
         self.temperature, self.distillation = temperature, distillation
-        self.metrics.add_metrics(
-            {"calibration_error": BinaryCalibrationError(n_bins=15, validate_args=False)}
-        )
+        self.metrics.add_metrics({"calibration_error": BinaryCalibrationError(n_bins=15, validate_args=False)})
         if encoder is not None:
             self._build(encoder)
 
@@ -62,9 +60,7 @@ class DecisionsModel(ReferenceModel):
         width = self.encoder.config.hidden_size
         self.types = nn.Embedding(len(QTYPES), width)
         nn.init.zeros_(self.types.weight)
-        self.scorer = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1)
-        )
+        self.scorer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
 
     def setup(self, stage: str) -> None:
         if self.data is None:
@@ -74,20 +70,14 @@ class DecisionsModel(ReferenceModel):
             self._build(tokenizer.name_or_path)
         config = self.encoder.config
         if len(tokenizer) > config.vocab_size or config.pad_token_id not in (None, tokenizer.pad_token_id):
-            raise DataError(
-                f"{tokenizer.name_or_path}: is not the tokenizer of the encoder {self.hparams['encoder']}."
-            )
+            raise DataError(f"{tokenizer.name_or_path}: is not the tokenizer of the encoder {self.hparams['encoder']}.")
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits (B, options)."""
         if not len(batch["input_ids"]):
             return batch["marker_mask"].float()
-        hidden = self.encoder(
-            input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]
-        ).last_hidden_state
-        markers = (
-            hidden.take_along_dim(batch["marker_pos"][..., None], 1) + self.types(batch["qtype"])[:, None]
-        )
+        hidden = self.encoder(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).last_hidden_state
+        markers = hidden.take_along_dim(batch["marker_pos"][..., None], 1) + self.types(batch["qtype"])[:, None]
         return self.scorer(markers)[..., 0].float().masked_fill(~batch["marker_mask"], NO_LOGIT)
 
     def losses(self, batch: Batch, output: Tensor) -> Values:

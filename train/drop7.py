@@ -17,10 +17,7 @@ TYPICAL_LOG_MOVES = 3.2
 
 
 def _convolution(inputs: int, outputs: int, size: int) -> list[nn.Module]:
-    return [
-        nn.Conv2d(inputs, outputs, size, padding="same", bias=False),
-        nn.GroupNorm(math.gcd(32, outputs), outputs),
-    ]
+    return [nn.Conv2d(inputs, outputs, size, padding="same", bias=False), nn.GroupNorm(math.gcd(32, outputs), outputs)]
 
 
 class Residual(nn.Sequential):
@@ -38,9 +35,7 @@ class Drop7Model(ReferenceModel):
     mean_scores = ("mae_moves", *(f"accuracy_rise_{rise:02}" for rise in range(1, HORIZONS + 1)))
     headline = "pearson"
 
-    def __init__(
-        self, width: int = 128, blocks: int = 6, lr: float = 2e-3, weight_decay: float = 1e-4
-    ) -> None:
+    def __init__(self, width: int = 128, blocks: int = 6, lr: float = 2e-3, weight_decay: float = 1e-4) -> None:
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
         tower = [*_convolution(PLANES, width, 3), nn.ReLU(), *(Residual(width) for _ in range(blocks))]
@@ -73,21 +68,13 @@ class Drop7Model(ReferenceModel):
         guess, truth = output["log_moves"][finished], batch["log_moves"][finished].float()
         if len(truth):
             self.metrics["pearson"].update(guess, truth)
-            self.metrics["pearson_of_free_cells"].update(
-                batch["planes"][finished, 9].float().sum((1, 2)), truth
-            )
+            self.metrics["pearson_of_free_cells"].update(batch["planes"][finished, 9].float().sum((1, 2)), truth)
         right, known = ((output["survival"] > 0) == (batch["hazard"] > 0)).T, batch["hazard_mask"].T > 0
-        values = [
-            (guess.expm1() - truth.expm1()).abs(),
-            *(x[mask] for x, mask in zip(right, known, strict=True)),
-        ]
+        values = [(guess.expm1() - truth.expm1()).abs(), *(x[mask] for x, mask in zip(right, known, strict=True))]
         return dict(zip(self.mean_scores, values, strict=True))
 
     def predictions(self, batch: Batch, output: Values) -> dict[str, list[Any]]:
-        return {
-            "moves_left": output["log_moves"].expm1().tolist(),
-            "survival": output["survival"].sigmoid().tolist(),
-        }
+        return {"moves_left": output["log_moves"].expm1().tolist(), "survival": output["survival"].sigmoid().tolist()}
 
 
 if __name__ == "__main__":

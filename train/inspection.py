@@ -37,15 +37,9 @@ def _module(source: str, paths: list[str], options: list[str], config: str | Non
     if paths:
         with as_message(yaml.YAMLError):
             given["path"] = (
-                paths
-                if len(paths) > 1
-                else yaml.safe_load(paths[0])
-                if paths[0].startswith("{")
-                else paths[0]
+                paths if len(paths) > 1 else yaml.safe_load(paths[0]) if paths[0].startswith("{") else paths[0]
             )
-    parser = ArgumentParser(
-        prog="datamodules inspect", usage="%(prog)s SOURCE PATH [the DataModule's options]"
-    )
+    parser = ArgumentParser(prog="datamodules inspect", usage="%(prog)s SOURCE PATH [the DataModule's options]")
     parser.add_class_arguments(kind, fail_untyped=False)
     flags = [option.replace("--data.init_args.", "--").replace("--data.", "--") for option in options]
     parser.add_argument("--config", action="config")
@@ -80,9 +74,7 @@ def inspect(
     else:
         count = f"The first {MAX_PROBLEMS}" if len(problems) >= MAX_PROBLEMS else len(problems)
         verdict = (
-            [f"{count} problem(s):", *(f"  {problem}" for problem in problems)]
-            if problems
-            else ["No problems found."]
+            [f"{count} problem(s):", *(f"  {problem}" for problem in problems)] if problems else ["No problems found."]
         )
         print(*([as_text(summary), ""] if summary else []), *verdict, sep="\n")
     if problems:

@@ -56,9 +56,7 @@ class LiberoModel(ReferenceModel):
         cell_size, middle = (high - low) / low.new_tensor(grid), (low + high) / 2
         state, previous, steps = self._start(batch, (now - middle) / (high - middle)), now, []
         for _ in range(batch["valid_mask"].shape[1]):
-            state = self.cell(
-                torch.cat([(previous - now) / STEP, (previous - middle) / (high - middle)], 1), state
-            )
+            state = self.cell(torch.cat([(previous - now) / STEP, (previous - middle) / (high - middle)], 1), state)
             move, spread, rest = self.head(state).float().split([3, 3, 7], 1)
             aim = (previous + STEP * move - low) / cell_size
             chosen = aim.floor().clamp(min=0).minimum(low.new_tensor(grid) - 1)
@@ -66,13 +64,10 @@ class LiberoModel(ReferenceModel):
             steps.append((aim, 0.3 + spread.exp(), chosen.long(), rest))
         aim, spread, chosen, rest = (torch.stack(part, 1) for part in zip(*steps, strict=True))
         offsets = [
-            torch.arange(cells, device=aim.device) + 0.5 - aim[..., axis, None]
-            for axis, cells in enumerate(grid)
+            torch.arange(cells, device=aim.device) + 0.5 - aim[..., axis, None] for axis, cells in enumerate(grid)
         ]
         return {
-            "axis_logits": [
-                -0.5 * (offset / spread[..., axis, None]) ** 2 for axis, offset in enumerate(offsets)
-            ],
+            "axis_logits": [-0.5 * (offset / spread[..., axis, None]) ** 2 for axis, offset in enumerate(offsets)],
             "voxel": (chosen[..., 0] * grid[1] + chosen[..., 1]) * grid[2] + chosen[..., 2],
             "gripper": rest[..., 0],
             "rotation": 0.1 * rest[..., 1:] + rest.new_tensor(DOWNWARD),
@@ -82,13 +77,9 @@ class LiberoModel(ReferenceModel):
         return voxel_center(output["voxel"], batch["bounds"][:, None], self.hparams["grid"])
 
     def losses(self, batch: Batch, output: dict[str, Any]) -> Values:
-        valid, cells = (
-            batch["valid_mask"],
-            torch.unravel_index(batch["target_voxel_idx"], self.hparams["grid"]),
-        )
+        valid, cells = (batch["valid_mask"], torch.unravel_index(batch["target_voxel_idx"], self.hparams["grid"]))
         axes = [
-            x.log_softmax(-1).gather(-1, cell[..., None])
-            for x, cell in zip(output["axis_logits"], cells, strict=True)
+            x.log_softmax(-1).gather(-1, cell[..., None]) for x, cell in zip(output["axis_logits"], cells, strict=True)
         ]
         closed = (batch["target_grip"] > 0).float()
         return {

@@ -20,9 +20,7 @@ class MultiViewModel(ReferenceModel):
     mean_scores = ("abs_rel", "delta_1_25", "abs_rel_of_mean_depth")
     headline = "abs_rel"
 
-    def __init__(
-        self, width: int = 32, side: int = 128, lr: float = 3e-3, weight_decay: float = 0.01
-    ) -> None:
+    def __init__(self, width: int = 32, side: int = 128, lr: float = 3e-3, weight_decay: float = 0.01) -> None:
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
         self.side = side

@@ -24,9 +24,7 @@ def find_config(name: str) -> Path:
     if Path(name).is_file() or source not in SOURCES:
         return Path(name)
     package = Path(__file__).parent
-    folder = (
-        package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    )  # wheel or checkout
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel or checkout
     return folder / f"{source}.yaml"
 
 

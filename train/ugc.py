@@ -69,9 +69,7 @@ class UGCModel(ReferenceModel):
         self.save_hyperparameters()
         self.posts = AttentionPool(POST_WIDTH, width)
         self.regions = None if text_only else AttentionPool(REGION_WIDTH, width)
-        self.fuse = nn.Sequential(
-            nn.Linear(width * (1 if text_only else 2), width), nn.GELU(), nn.Dropout(0.1)
-        )
+        self.fuse = nn.Sequential(nn.Linear(width * (1 if text_only else 2), width), nn.GELU(), nn.Dropout(0.1))
         if num_classes is not None:
             self._build(num_classes)
 
@@ -79,9 +77,7 @@ class UGCModel(ReferenceModel):
         self.hparams["num_classes"] = classes
         self.classify = nn.Linear(self.hparams["width"], classes)
         options: dict[str, Any] = {"num_classes": classes, "average": "macro", "validate_args": False}
-        self.metrics.add_metrics(
-            {"macro_f1": MulticlassF1Score(**options), "auroc": MulticlassAUROC(**options)}
-        )
+        self.metrics.add_metrics({"macro_f1": MulticlassF1Score(**options), "auroc": MulticlassAUROC(**options)})
 
     def setup(self, stage: str) -> None:
         if self.data is None:
@@ -111,10 +107,7 @@ class UGCModel(ReferenceModel):
         return {"accuracy": output.argmax(1) == batch["label"]}
 
     def predictions(self, batch: Batch, output: Tensor) -> dict[str, list[Any]]:
-        return {
-            "event_id": self.data.event_ids(batch["index"]).tolist(),
-            "probabilities": output.softmax(1).tolist(),
-        }
+        return {"event_id": self.data.event_ids(batch["index"]).tolist(), "probabilities": output.softmax(1).tolist()}
 
 
 if __name__ == "__main__":

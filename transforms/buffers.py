@@ -8,7 +8,8 @@ array or view on it has died, so a batch that someone still holds is never overw
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 import numpy as np
@@ -19,10 +20,18 @@ SMALLEST_POOLED = 1 << 17
 IDLE_BLOCKS_PER_SIZE = 8
 ALIGNMENT = 64
 
-pinned: ContextVar[bool] = ContextVar("pinned", default=False)
-"""While true, large outputs come from torch's pool of page-locked memory instead."""
-
+_pinned: ContextVar[bool] = ContextVar("pinned", default=False)
 _idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=IDLE_BLOCKS_PER_SIZE))
+
+
+@contextmanager
+def pinned() -> Iterator[None]:
+    """Within this, the calling thread's large outputs come from torch's pool of page-locked memory."""
+    token = _pinned.set(True)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
 
 
 def empty_array(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -31,7 +40,7 @@ def empty_array(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     size = int(math.prod(shape)) * dtype.itemsize
     if size < SMALLEST_POOLED:
         return np.empty(shape, dtype)
-    if pinned.get():
+    if _pinned.get():
         return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().view(dtype).reshape(shape)
     capacity = 1 << (size - 1).bit_length()
     idle = _idle[capacity]

@@ -107,10 +107,7 @@ class Camera:
 
     def __getitem__(self, index: Any) -> "Camera":
         """Indexes the leading dimensions."""
-        shape, index = (
-            self.shape,
-            (*(index if isinstance(index, tuple) else [index]), slice(None), slice(None)),
-        )
+        shape, index = (self.shape, (*(index if isinstance(index, tuple) else [index]), slice(None), slice(None)))
         return Camera(self.K.expand(*shape, 3, 3)[index], self.Tcw.expand(*shape, 4, 4)[index], self.hw)
 
     @staticmethod
@@ -124,9 +121,7 @@ class Camera:
     def to(self, *args: Any, **kwargs: Any) -> "Camera":
         """Like `Tensor.to`, except that a request for half precision leaves the precision as it is."""
         like = self.K.new_empty(0).to(*args, **kwargs)
-        cast = like.dtype != self.K.dtype or any(
-            isinstance(x, torch.dtype) for x in (*args, *kwargs.values())
-        )
+        cast = like.dtype != self.K.dtype or any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
         dtype = like.dtype if cast and like.dtype in (torch.float32, torch.float64) else None
         K, Tcw = (x.to(like.device, dtype, kwargs.get("non_blocking", False)) for x in (self.K, self.Tcw))
         return Camera(K, Tcw, self.hw)
@@ -171,9 +166,7 @@ class Camera:
     def unproject(self, depth: Tensor) -> Tensor:
         """World points (..., H, W, 3) for a depth map (..., 1, H, W)."""
         if depth.shape[-3:] != (1, *self.hw):
-            raise ValueError(
-                f"Depth must have shape (..., 1, {self.hw[0]}, {self.hw[1]}), not {tuple(depth.shape)}."
-            )
+            raise ValueError(f"Depth must have shape (..., 1, {self.hw[0]}, {self.hw[1]}), not {tuple(depth.shape)}.")
         return _apply(self.Tcw, self._pixel_rays() * depth[..., 0, :, :, None], len(self.shape))
 
     def plucker(self) -> Tensor:

@@ -37,9 +37,7 @@ def scale_scene(depth: Tensor, cameras: Camera, factor: float) -> tuple[Tensor, 
     return _known(depth, "scale_scene", factor).mul_(factor), cameras.scaled(factor)
 
 
-def depth_in_metres(
-    blocks: Sequence[Tensor], size: Sequence[int], units: Tensor, limits: Tensor | None
-) -> Tensor:
+def depth_in_metres(blocks: Sequence[Tensor], size: Sequence[int], units: Tensor, limits: Tensor | None) -> Tensor:
     """Stored depth as float32 `(frames, 1, H, W)`, enlarged to `size` by nearest neighbour.
 
     Each block is `(n, 1, h, w)`, finite, in any number type. Frame `i` is multiplied by `units[i]` and

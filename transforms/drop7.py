@@ -1,5 +1,6 @@
 """From 72-byte Drop7 records to input planes and targets."""
 
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from transforms.buffers import empty_floats
 
 PLANES, HORIZONS = 18, 12
+BLOCK_ROWS = 1024  # so many rows of planes are still in the processor's cache when their marks are set
 
 RECORD = np.dtype(
     [
@@ -41,6 +43,7 @@ def _tables(device: torch.device) -> dict[str, Tensor]:
         "cells": np.stack([cells, cells[:, ::-1]]).reshape(2, 49),
         "legal": np.concatenate([legal, legal[:, ::-1]]),
         "survives": survives,
+        "one": np.ones(1, np.float32),
         "log1p": np.log1p(np.arange(1 << 16, dtype=np.float32)),
     }
     return {name: torch.from_numpy(table).to(device) for name, table in tables.items()}
@@ -53,7 +56,13 @@ def expand_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str,
     hold the next disc, one-hot, and plane 17 `(movesRemaining - 1) / 4`. Rows where `mirrored` is true
     are flipped left to right, with their legal and chosen columns.
     """
-    count, tables = len(records), _tables(records.device)
+    fields = decode_records(records, mirrored)
+    return {"planes": draw_planes(fields.pop("blank"), fields.pop("marks")), **fields}
+
+
+def decode_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str, Tensor]:
+    """The targets, and the two small arguments of `draw_planes`."""
+    tables = _tables(records.device)
     scalars = records[:, _SCALARS].T.to(torch.int32, memory_format=torch.contiguous_format).unbind()
 
     def field(name: str) -> Tensor:
@@ -61,20 +70,11 @@ def expand_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str,
         return scalars[at] if RECORD[name].itemsize == 1 else scalars[at].add(scalars[at + 1], alpha=256)
 
     flip = torch.zeros_like(scalars[0]) if mirrored is None else mirrored.int()
-
-    # Each row starts as a copy of its blank, and then gets one 1 for each cell.
-    planes = empty_floats((count, PLANES * 49), records.device)
-    torch.index_select(
-        tables["blank"], 0, field("movesRemaining").add(field("nextDisc"), alpha=6), out=planes
-    )
     plane = (records - 1).clamp_(max=9)[:, :49]  # empty wraps to 255, and so lands on plane 9
-    places = tables["cells"].index_select(0, flip).add_(plane, alpha=49)
-    planes.scatter_(1, places.long(), planes.new_ones(1).expand(count, 49))  # four times faster than a scalar
-
-    rises, column = field("risesToDeath").clamp_(max=HORIZONS), field("chosenColumn")
-    finished = 1 - field("censoredGame")
+    rises, finished = field("risesToDeath").clamp_(max=HORIZONS), 1 - field("censoredGame")
     return {
-        "planes": planes.view(count, PLANES, 7, 7),
+        "blank": field("movesRemaining").add(field("nextDisc"), alpha=6),
+        "marks": tables["cells"].index_select(0, flip).add_(plane, alpha=49),
         "hazard": tables["survives"].index_select(0, rises),
         "hazard_mask": tables["survives"].index_select(0, torch.maximum(rises, finished * HORIZONS)),
         "log_moves": tables["log1p"].index_select(0, field("movesToDeath")),
@@ -82,5 +82,17 @@ def expand_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str,
         "clears": field("clearsThisMove").float(),
         "reveals": field("revealsThisMove").float(),
         "legal_mask": tables["legal"].index_select(0, field("legalMask").add(flip, alpha=128)),
-        "chosen_column": column.sub(flip, alpha=6).abs_().long(),
+        "chosen_column": field("chosenColumn").sub(flip, alpha=6).abs_().long(),
     }
+
+
+def draw_planes(blank: Tensor, marks: Tensor) -> Tensor:
+    """Each row starts as a copy of its `blank`, and then gets a 1 at each of its 49 `marks`."""
+    tables, planes = _tables(blank.device), empty_floats((len(blank), PLANES * 49), blank.device)
+    parts: Iterable[Sequence[Tensor]] = [(planes, blank, marks)]
+    if planes.is_cpu and len(planes) > BLOCK_ROWS:
+        parts = zip(*(x.split(BLOCK_ROWS) for x in (planes, blank, marks)), strict=True)
+    for out, blanks, places in parts:
+        torch.index_select(tables["blank"], 0, blanks, out=out)
+        out.scatter_(1, places.long(), tables["one"].expand(places.shape))  # four times faster than a scalar
+    return planes.view(-1, PLANES, 7, 7)

@@ -38,9 +38,7 @@ def normalize_images(
     `images` is uint8 `(..., C, h, w)`, or a sequence of blocks, which gives `(frames, C, H, W)`.
     """
     if isinstance(images, Tensor):
-        flat = normalize_images(
-            [images.reshape(images.shape[:-3].numel(), *images.shape[-3:])], size, mean, std
-        )
+        flat = normalize_images([images.reshape(images.shape[:-3].numel(), *images.shape[-3:])], size, mean, std)
         return flat.view(*images.shape[:-3], *flat.shape[1:])
     channels, device = images[0].shape[1], images[0].device
     out = empty_floats((sum(map(len, images)), channels, *(size or images[0].shape[2:])), device)
@@ -50,9 +48,7 @@ def normalize_images(
         if mean is None and std is None:
             floats.div_(255)
         else:
-            shift, scale = _affine(
-                tuple(mean or [0] * channels), tuple(std or [1] * channels), block.shape[-1], device
-            )
+            shift, scale = _affine(tuple(mean or [0] * channels), tuple(std or [1] * channels), block.shape[-1], device)
             torch.addcmul(shift, floats, scale, out=floats)
         if not same_size and len(block):
             target.copy_(_resize_rows(_resize_rows(floats.mT, out.shape[-1]).mT, out.shape[-2]))
@@ -77,9 +73,6 @@ def _resize_rows(images: Tensor, height: int) -> Tensor:
 @lru_cache(64)
 def _row_pairs(planes: int, old: int, new: int, device: torch.device) -> tuple[Tensor, Tensor]:
     at = ((torch.arange(new, dtype=torch.float64, device="cpu") + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
-    pairs = (
-        torch.stack([at.floor(), at.ceil()], 1).long()
-        + old * torch.arange(planes, device="cpu")[:, None, None]
-    )
+    pairs = torch.stack([at.floor(), at.ceil()], 1).long() + old * torch.arange(planes, device="cpu")[:, None, None]
     weights = torch.stack([1 - at.frac(), at.frac()], 1).float().repeat(planes, 1)
     return pairs.view(-1, 2).to(device), weights.to(device)

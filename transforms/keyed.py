@@ -82,15 +82,11 @@ class DataTransforms:
     def _window(self, batch: dict, stride: int, trim: int, offset: float) -> dict:
         temporal = {name: entry for name, entry in batch.items() if name not in self.static}
         times = clip_times(temporal)
-        kept = [
-            times[place] for place in temporal_window(len(times), stride, trim, offset, self.temporal_ratio)
-        ]
+        kept = [times[place] for place in temporal_window(len(times), stride, trim, offset, self.temporal_ratio)]
         if not times:
             return dict(batch)
         if len(kept) < trim or (len(kept) == 1 < len(times) and trim != 1):
-            log.warning(
-                "frame_stride=%s and frame_trim=%s keep %d of %d frames.", stride, trim, len(kept), len(times)
-            )
+            log.warning("frame_stride=%s and frame_trim=%s keep %d of %d frames.", stride, trim, len(kept), len(times))
         timeline = Timeline(times, kept, self.temporal_ratio)
         changed = {name: timeline.apply(name, entry) for name, entry in temporal.items()}
         if "fps" in temporal:
@@ -109,27 +105,19 @@ class DataTransforms:
             return
         if (anchor := (0, self.reference_camera)) not in cameras:
             raise ValueError(f"reference_camera {self.reference_camera!r} has no pose in this batch.")
-        valid = batch["pose_valid"] = {
-            key: ok & batch["pose_valid"][anchor] for key, ok in batch["pose_valid"].items()
-        }
+        valid = batch["pose_valid"] = {key: ok & batch["pose_valid"][anchor] for key, ok in batch["pose_valid"].items()}
         batch.setdefault("cams_orig", cameras)
-        batch["cams"] = {
-            key: camera.relative_to(cameras[anchor], valid[key]) for key, camera in cameras.items()
-        }
+        batch["cams"] = {key: camera.relative_to(cameras[anchor], valid[key]) for key, camera in cameras.items()}
 
 
-def _cameras(
-    batch: dict, poses: Mapping[Any, Tensor], intrinsics: Mapping[Any, Tensor]
-) -> tuple[dict, dict, dict]:
+def _cameras(batch: dict, poses: Mapping[Any, Tensor], intrinsics: Mapping[Any, Tensor]) -> tuple[dict, dict, dict]:
     """Cameras, and which of their poses and intrinsics are real. A frame with no pose gets an invalid one."""
     examples = {camera_of(key): pose for key, pose in poses.items()}
     poses = dict(poses)
     for key in batch.get("rgb") or batch.get("lat_rgb") or batch.get("depth") or ():
         if key not in poses and camera_of(key) in examples:
             poses[key] = torch.zeros_like(examples[camera_of(key)])
-    poses = {
-        key: poses[key] if poses[key].dim() > 2 else poses[key][None] for key in sorted(poses, key=time_of)
-    }  # type: ignore[arg-type]
+    poses = {key: poses[key] if poses[key].dim() > 2 else poses[key][None] for key in sorted(poses, key=time_of)}  # type: ignore[arg-type]
     sizes, given = _image_sizes(batch, poses), {}
     for key, pose in poses.items():
         K = None if camera_of(key) == EGO else intrinsics.get(key, intrinsics.get(key_at(0, camera_of(key))))
@@ -160,9 +148,7 @@ def _image_sizes(batch: dict, keys: Collection[Any]) -> dict[Any, Size]:
 
 
 def _in_bulk(
-    sanitize: Callable[[Tensor, Size], tuple[Tensor, Tensor]],
-    matrices: dict[Any, Tensor],
-    sizes: dict[Any, Size],
+    sanitize: Callable[[Tensor, Size], tuple[Tensor, Tensor]], matrices: dict[Any, Tensor], sizes: dict[Any, Size]
 ) -> tuple[dict, dict]:
     """Sanitises all matrices of one shape in one call."""
     alike = defaultdict(list)

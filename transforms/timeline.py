@@ -56,9 +56,7 @@ class Timeline:
         if list(self.kept) == list(self.times) == list(range(len(self.times))):
             return dict(entry) if isinstance(entry, Mapping) else entry
         if name == "intrinsics" and times_in(entry):
-            first = {
-                key_at(0, camera_of(key)): K for key, K in entry.items() if time_of(key) in (0, self.times[0])
-            }
+            first = {key_at(0, camera_of(key)): K for key, K in entry.items() if time_of(key) in (0, self.times[0])}
             return first | self._walk(entry)  # intrinsics that are given once hold for the whole clip
         if name == "lat_rgb" and self._is_compressed(times_in(entry)):
             return self._latents(entry)
@@ -73,12 +71,8 @@ class Timeline:
         """A `(B, T, ...)` tensor, or a lookup table whose few integer keys might be times."""
         if isinstance(entry, Tensor | np.ndarray):
             return entry.ndim > 1 and entry.shape[1] == len(self.times)
-        sparse = 0 < len(times_in(entry)) < len(self.times) - 1 and not any(
-            isinstance(k, tuple) for k in entry
-        )
-        return sparse and not any(
-            isinstance(value, Tensor | np.ndarray | Mapping) for value in entry.values()
-        )
+        sparse = 0 < len(times_in(entry)) < len(self.times) - 1 and not any(isinstance(k, tuple) for k in entry)
+        return sparse and not any(isinstance(value, Tensor | np.ndarray | Mapping) for value in entry.values())
 
     def _is_compressed(self, times: set[int]) -> bool:
         count = 1 + (len(self.times) - 1) // self.temporal_ratio
@@ -90,9 +84,7 @@ class Timeline:
                 f"batch['lat_rgb'] has {len(times_in(entry))} latent frames for {len(self.times)} times, so it can "
                 "be trimmed at its end, but not strided or offset. Choose the window before encoding."
             )
-        return {
-            key: x for key, x in entry.items() if (time_of(key) or 0) * self.temporal_ratio < len(self.kept)
-        }
+        return {key: x for key, x in entry.items() if (time_of(key) or 0) * self.temporal_ratio < len(self.kept)}
 
     def _walk(self, entry: Any) -> Any:
         """Renumbers the times in a dict and in the dicts within it, such as flow from one frame to another."""
@@ -101,9 +93,7 @@ class Timeline:
         keys = [self._renumbered(key) for key in entry]
         if any(key is NotImplemented for key in keys):
             return {key: self._walk(value) for key, value in entry.items()}
-        return {
-            key: self._walk(value) for key, value in zip(keys, entry.values(), strict=True) if key is not None
-        }
+        return {key: self._walk(value) for key, value in zip(keys, entry.values(), strict=True) if key is not None}
 
     def _renumbered(self, key: Any) -> Any:
         """The key's new form; None if its time is dropped; `NotImplemented` if it holds no time."""

@@ -13,9 +13,7 @@ Bounds = Tensor | Sequence[Sequence[float]]
 
 
 def _corners(bounds: Bounds, like: Tensor) -> tuple[Tensor, ...]:
-    return torch.as_tensor(
-        bounds, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device
-    ).unbind(-2)
+    return torch.as_tensor(bounds, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device).unbind(-2)
 
 
 def voxel_index(points: Tensor, bounds: Bounds, grid: Sequence[int]) -> Tensor:

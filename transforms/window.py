@@ -14,9 +14,7 @@ def _count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def temporal_window(
-    frames: int, stride: int = 1, trim: int = 0, offset: float = 0.0, temporal_ratio: int = 4
-) -> range:
+def temporal_window(frames: int, stride: int = 1, trim: int = 0, offset: float = 0.0, temporal_ratio: int = 4) -> range:
     """The places, among `frames`, of the frames to keep.
 
     Every `stride`-th frame is taken, then at most `trim` of those (0 for all), cut down to a valid length.

@@ -23,9 +23,7 @@ class DatasetSource(Source):
         batch = self.collate([self.dataset[row] for row in rows.tolist() or [0]])
         if not isinstance(batch, Mapping):
             parts = batch if isinstance(batch, list | tuple) else [batch]
-            batch = dict(
-                zip(("input", "target", *(f"item_{i}" for i in range(2, len(parts)))), parts, strict=False)
-            )
+            batch = dict(zip(("input", "target", *(f"item_{i}" for i in range(2, len(parts)))), parts, strict=False))
         batch = {"dataset_index" if key == "index" else key: value for key, value in batch.items()}
         return batch if len(rows) else take_rows(batch, slice(0))
 
@@ -52,9 +50,7 @@ class DatasetDataModule(DataModule[DatasetSource]):
         super().__init__(type(dataset).__name__, num_workers=num_workers, **common)
         keys = np.asarray(groups)
         if keys.shape != (len(dataset),):
-            raise ValueError(
-                f"groups must hold one key for each of {len(dataset):,} rows, not shape {keys.shape}."
-            )
+            raise ValueError(f"groups must hold one key for each of {len(dataset):,} rows, not shape {keys.shape}.")
         self.path = [type(dataset).__name__]
         self._source = DatasetSource(dataset, keys, collate_fn)
 

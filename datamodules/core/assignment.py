@@ -162,9 +162,7 @@ class Assignment:
                 chosen = np.repeat(chosen, self.source.run_lengths)
             if self.source.usable is not None:
                 chosen &= self.source.usable
-            self._rows[split] = np.arange(len(chosen), dtype=np.int32 if len(chosen) < 2**31 else np.int64)[
-                chosen
-            ]
+            self._rows[split] = np.arange(len(chosen), dtype=np.int32 if len(chosen) < 2**31 else np.int64)[chosen]
         return self._rows[split]
 
     def groups(self, split: str) -> np.ndarray:

@@ -1,6 +1,6 @@
 """From row numbers to finished batches: the collator, the built-in hook, then the user's hook."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -26,18 +26,24 @@ class BatchMaker:
     epoch: int
     seed: int
 
-    def compact(self, steps: Sequence[np.ndarray]) -> list[Part]:
+    def compact(self, steps: Sequence[np.ndarray]) -> Iterator[Part]:
         """What the collator gives for each step, as tensors."""
-        return self._cut(self._read(steps), steps)
+        return self._cut(*self._read(steps), [len(step) for step in steps])
 
-    def finished(self, steps: Sequence[np.ndarray]) -> list[Part]:
-        """What the model gets at each step, made on the CPU."""
-        batch, context = self._read(steps)
-        parts = self._cut((self.source.finish(batch, context), context), steps)
-        return parts if self.hook is None else [(self._call_hook(*part), part[1]) for part in parts]
+    def finished(self, steps: Sequence[np.ndarray]) -> Iterator[Part]:
+        """What the model gets at each step, made on the CPU. Each is finished when it is asked for."""
+        (batch, context), sizes = self._read(steps), [len(step) for step in steps]
+        together = max(1, self.source.rows_at_once[1] // max(1, sizes[0]))
+        groups = [sizes[start : start + together] for start in range(0, len(sizes), together)]
+        parts = self._cut(self.source.prepare(batch, context), context, [sum(group) for group in groups])
+        for group, part in zip(groups, parts, strict=True):
+            for batch, context in self._cut(self.source.finish(*part), part[1], group):
+                yield self._call_hook(batch, context), context
 
-    def finish(self, batch: Batch, context: Context) -> Batch:
-        """Both hooks, on whichever device the compact batch is."""
+    def finished_on(self, device: torch.device, batch: Batch, context: Context) -> Batch:
+        """Moves a compact batch, and runs the hooks there."""
+        context.device = device
+        batch = self.source.prepare(move(batch, device), context)
         return self._call_hook(self.source.finish(batch, context), context)
 
     def _read(self, steps: Sequence[np.ndarray]) -> Part:
@@ -50,24 +56,18 @@ class BatchMaker:
             batch[key] = value
         return batch, context
 
-    def _cut(self, whole: Part, steps: Sequence[np.ndarray]) -> list[Part]:
+    def _cut(self, batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
         """Cuts through NumPy, which gives every piece a storage of its own without a copy."""
-        if len(steps) == 1:
-            return [whole]
-        arrays, rows = [(key, value.numpy()) for key, value in whole[0].items()], whole[1].rows
-        return [
-            (
-                {key: torch.from_numpy(array[start:end]) for key, array in arrays},
-                Context(self.split, self.epoch, self.seed, rows[start:end]),
-            )
-            for start, end in pairwise(accumulate(map(len, steps), initial=0))
-        ]
+        if len(sizes) == 1:
+            yield batch, context
+            return
+        arrays = [(key, value.numpy()) for key, value in batch.items()]
+        for start, end in pairwise(accumulate(sizes, initial=0)):
+            piece = {key: torch.from_numpy(array[start:end]) for key, array in arrays}
+            yield piece, Context(self.split, self.epoch, self.seed, context.rows[start:end])
 
     def _call_hook(self, batch: Batch, context: Context) -> Batch:
-        if self.hook is None:
-            return batch
-        batch = self.hook(batch, context)
-        if batch is None:
+        if self.hook is not None and (batch := self.hook(batch, context)) is None:
             raise TypeError("The transform returned None. It must return the batch.")
         return batch
 
@@ -78,9 +78,7 @@ def pin(batch: Any) -> Any:
 
 def move(batch: Any, device: torch.device) -> Any:
     overlap = device.type == "cuda"
-    return apply_to_collection(
-        batch, (torch.Tensor, Camera), lambda value: value.to(device, non_blocking=overlap)
-    )
+    return apply_to_collection(batch, (torch.Tensor, Camera), lambda value: value.to(device, non_blocking=overlap))
 
 
 def take_rows(value: Any, rows: int | slice) -> Any:

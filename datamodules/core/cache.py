@@ -162,9 +162,7 @@ def _write(draft: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> dict[str,
                     specs[name] = form | {"rows": 0}
                     streams[name] = stack.enter_context((draft / f"{name}.bin").open("wb"))
                 if array.dtype.hasobject or any(specs[name][key] != form[key] for key in form):
-                    raise TypeError(
-                        f"Chunks of {name!r} must share one plain dtype and row shape; got {form}."
-                    )
+                    raise TypeError(f"Chunks of {name!r} must share one plain dtype and row shape; got {form}.")
                 streams[name].write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
                 specs[name]["rows"] += len(array)
         for stream in streams.values():
@@ -184,9 +182,7 @@ def _manifest(entry: Path) -> dict[str, Any] | None:
 def _open(entry: Path) -> Arrays | None:
     if content := _manifest(entry):
         with suppress(OSError, ValueError):
-            if all(
-                _stamp(entry / f"{name}.bin") == spec["stamp"] for name, spec in content["arrays"].items()
-            ):
+            if all(_stamp(entry / f"{name}.bin") == spec["stamp"] for name, spec in content["arrays"].items()):
                 return _map(entry, content["arrays"])
     return None
 
@@ -195,10 +191,6 @@ def _map(entry: Path, specs: dict[str, Any]) -> Arrays:
     arrays = {}
     for name, spec in specs.items():
         shape, dtype = (spec["rows"], *spec["row"]), spec["dtype"]
-        mapped = (
-            np.memmap(entry / f"{name}.bin", dtype, "r", shape=shape)
-            if all(shape)
-            else np.empty(shape, dtype)
-        )
+        mapped = np.memmap(entry / f"{name}.bin", dtype, "r", shape=shape) if all(shape) else np.empty(shape, dtype)
         arrays[name] = np.asarray(mapped)
     return arrays

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,7 +34,7 @@ class Context:
     epoch: int
     seed: int
     rows: np.ndarray
-    device: torch.device = _CPU
+    device: torch.device = CPU
 
     @property
     def training(self) -> bool:

@@ -58,7 +58,7 @@ class SplitDataset(Dataset[Row]):
         module = self.module
         rows = module.assignment.rows(self.split)[list(items)]
         maker = BatchMaker(module.source.by_row(), module.transform, self.split, self.epoch, module.seed)
-        return Rows(maker.finished([rows])[0][0], len(rows))
+        return Rows(next(maker.finished([rows]))[0], len(rows))
 
     def __getitem__(self, item: int) -> Row:
         return self.__getitems__([item])[0]

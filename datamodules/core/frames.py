@@ -6,7 +6,6 @@ frames at their native size. The hook enlarges.
 
 import errno
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from datamodules.core.cache import Cache, progress
 from datamodules.core.errors import DataError, Problems, log
+from datamodules.core.mapped import read_only_tensor
 from datamodules.core.threads import cores, map_ahead
 from datamodules.core.tracks import Size, Track
 from transforms.buffers import empty_array
@@ -30,15 +30,11 @@ LARGE_FRAME_BYTES = 1 << 17  # from here on, a cached frame is handed out as a v
 class FrameStore:
     """The frames of many tracks, channels first, each at most `size`."""
 
-    def __init__(
-        self, kind: str, tracks: Sequence[Track], size: Size, cache: Cache | None, settings: Any
-    ) -> None:
+    def __init__(self, kind: str, tracks: Sequence[Track], size: Size, cache: Cache | None, settings: Any) -> None:
         """`settings` are the user's choices that led to these tracks."""
         self.kind, self.tracks = kind, tracks
         self._shapes = [(t.channels, min(t.size[0], size[0]), min(t.size[1], size[1])) for t in tracks]
-        self._frame_bytes = [
-            math.prod(shape) * t.dtype.itemsize for t, shape in zip(tracks, self._shapes, strict=True)
-        ]
+        self._frame_bytes = [math.prod(shape) * t.dtype.itemsize for t, shape in zip(tracks, self._shapes, strict=True)]
         self._cached: list[np.ndarray] | None = None
         self._tensors: list[Tensor] = []
         if cache is None:
@@ -57,25 +53,18 @@ class FrameStore:
     def _open_cache(self, cache: Cache, settings: Any) -> None:
         sizes = [track.count * size for track, size in zip(self.tracks, self._frame_bytes, strict=True)]
         try:
-            arrays = cache.arrays(
-                self.kind, self, self.decode_all, settings, sum(sizes), [sizes, self._shapes]
-            )
+            arrays = cache.arrays(self.kind, self, self.decode_all, settings, sum(sizes), [sizes, self._shapes])
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            log.warning(
-                "%s frames are not cached: the reading threads decode them. %s.", self.kind, error.strerror
-            )
+            log.warning("%s frames are not cached: the reading threads decode them. %s.", self.kind, error.strerror)
             return
         self._cached, used = [], dict.fromkeys(arrays, 0)
         for track, shape in zip(self.tracks, self._shapes, strict=True):
             start = used[track.dtype.name]
             end = used[track.dtype.name] = start + track.count * math.prod(shape)
             self._cached.append(arrays[track.dtype.name][start:end].reshape(track.count, *shape))
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # they are read-only, and only the built-in hook sees them
-            self._tensors = [torch.from_numpy(frames) for frames in self._cached]
+        self._tensors = [read_only_tensor(frames) for frames in self._cached]
 
     def decode_all(self) -> Iterator[dict[str, np.ndarray]]:
         """Every frame in order, as flat chunks named by their type. Raises after listing the bad ones."""
@@ -128,9 +117,7 @@ class FrameStore:
         else:
             sources = [self._cached[track][frame] for track, frame in wanted]
         blocks: list[Tensor] = []
-        for (shape, dtype), alike in groupby(
-            range(len(wanted)), lambda i: (sources[i].shape, sources[i].dtype)
-        ):
+        for (shape, dtype), alike in groupby(range(len(wanted)), lambda i: (sources[i].shape, sources[i].dtype)):
             places = list(alike)
             if sources[places[0]].nbytes < LARGE_FRAME_BYTES:
                 out = empty_array((len(places), *shape), dtype)

@@ -5,16 +5,17 @@ repeats evaluation rows and shards a second time. It leaves any other iterable a
 """
 
 import copy
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
 
 from datamodules.core.batches import BatchMaker, Part, move, pin
+from datamodules.core.context import CPU
 from datamodules.core.errors import DataError
 from datamodules.core.placement import Placement
 from datamodules.core.resume import position_from_state, position_state
@@ -25,6 +26,8 @@ from transforms import buffers
 
 if TYPE_CHECKING:
     from datamodules.core.module import DataModule
+
+THREAD_TASK_DIVISOR = 4  # a thread holds all the batches of its task at once, so its tasks are smaller
 
 
 class Loader:
@@ -69,36 +72,31 @@ class Loader:
         yield from self._deliver(self.schedule(), START)
 
     def _deliver(self, schedule: Schedule, position: Position) -> Generator[Batch, None, None]:
-        module, source, device = self.module, self.module.source, self._placement().device
-        maker = BatchMaker(source, module.transform, self.split, position.epoch, module.seed)
-        late = device is not None and module.transform_on != "loader"
-        late = late and (module.transform_on == "device" or device != torch.device("cpu"))
-        make = maker.compact if late else maker.finished
-
-        def make_pinned(steps: list[np.ndarray]) -> list[Part]:
-            token = buffers.pinned.set(True)
-            try:
-                with torch.cuda.device(device):
-                    return [(pin(batch), context) for batch, context in make(steps)]
-            finally:
-                buffers.pinned.reset(token)
-
-        work = make_pinned if device is not None and device.type == "cuda" else make
+        module, source, place = self.module, self.module.source, self._placement()
+        device = place.device or CPU
+        late = module.transform_on == "device" or (module.transform_on == "auto" and device != CPU)
         threads = module.num_workers
         if threads is None:
             light = source.light and (late or module.transform is None)
-            threads = 0 if light else automatic_threads(self._placement().local_ranks)
-        tasks = _tasks(schedule, position, max(1, source.rows_at_once // self.batch_size))
-        with closing(map_ahead(work, tasks, threads)) as results:
-            for parts in results:
-                parts.reverse()
-                while parts:  # popped, so that a batch's memory is free as soon as the caller drops it
-                    if device is not None and late:
-                        yield _finish_on(device, maker, *parts.pop())
-                    elif device is not None and "device" in self._overrides:
-                        yield move(parts.pop()[0], device)
-                    else:
-                        yield parts.pop()[0]
+            threads = 0 if light else automatic_threads(place.local_ranks)
+        maker = BatchMaker(source, module.transform, self.split, position.epoch, module.seed)
+        make = maker.compact if late else maker.finished
+
+        def work(steps: list[np.ndarray]) -> Iterable[Part]:
+            if device.type != "cuda":
+                return list(make(steps)) if threads else make(steps)
+            with torch.cuda.device(device), buffers.pinned():
+                return [(pin(batch), context) for batch, context in make(steps)]
+
+        rows_at_once = source.rows_at_once[0] // (THREAD_TASK_DIVISOR if threads else 1)
+        with closing(
+            map_ahead(work, _tasks(schedule, position, max(1, rows_at_once // self.batch_size)), threads)
+        ) as done:
+            for batch, context in chain.from_iterable(done):
+                if late:
+                    yield maker.finished_on(device, batch, context)
+                else:  # a Trainer moves the batch itself
+                    yield move(batch, device) if "device" in self._overrides else batch
 
 
 def _tasks(schedule: Schedule, position: Position, steps_at_once: int) -> Iterator[list[np.ndarray]]:
@@ -106,11 +104,6 @@ def _tasks(schedule: Schedule, position: Position, steps_at_once: int) -> Iterat
     steps = (order[start + rank : end : world] for start, end in pairwise(schedule.edges(position).tolist()))
     while task := list(islice(steps, steps_at_once)):
         yield task
-
-
-def _finish_on(device: torch.device, maker: BatchMaker, batch: Batch, context: Any) -> Batch:
-    context.device = device
-    return maker.finish(move(batch, device), context)
 
 
 class TrainLoader(Loader):
@@ -135,8 +128,13 @@ class TrainLoader(Loader):
 
     def schedule(self) -> Schedule:
         module = self.module
-        options = {"seed": module.seed, "drop_last": module.drop_last, "lengths": module.source.lengths}
-        schedule = replace(super().schedule(), training=True, **options)  # type: ignore[arg-type]
+        schedule = replace(
+            super().schedule(),
+            training=True,
+            seed=module.seed,
+            drop_last=module.drop_last,
+            lengths=module.source.lengths,
+        )
         if 0 < len(schedule.rows) < (schedule.global_size if module.drop_last else schedule.world):
             raise DataError(
                 f"{module.cache.owner}: {len(schedule.rows):,} training row(s) cannot fill one step on {schedule.world} rank(s) with "
@@ -147,7 +145,7 @@ class TrainLoader(Loader):
     def _pass(self) -> Generator[Batch, None, None]:
         schedule, trainer, cursor = self.schedule(), self.module.running_trainer, self.module.cursor
         if trainer is not None:
-            overfit = trainer.overfit_batches > 0
+            overfit = trainer.overfit_batches > 0  # type: ignore[attr-defined]
             yield from self._deliver(schedule, cursor.start._replace(epoch=0) if overfit else cursor.start)
             return
         lap = cursor.begin(schedule)

@@ -1,13 +1,16 @@
 """The user's own array files: mapped read-only, never unpickled."""
 
+import mmap
+import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import cast
 
 import numpy as np
+import torch
 
 from datamodules.core.errors import DataError, reading
 
@@ -17,25 +20,30 @@ class Mapped:
 
     def __init__(self, file: Path, array: np.memmap) -> None:
         self.file, self._array = file, np.asarray(array)
-        self._mapping: Any = array.base
+        self._mapping = cast("mmap.mmap", array.base)
         self._size = self._mapping.size()
+
+    def check(self) -> None:
+        if self._mapping.size() != self._size:
+            raise DataError(f"{self.file}: changed size while in use. Wait until it is written, then run again.")
 
     @property
     def array(self) -> np.ndarray:
-        if self._mapping.size() != self._size:
-            raise DataError(
-                f"{self.file}: changed size while in use. Wait until it is written, then run again."
-            )
+        self.check()
         return self._array
+
+
+def read_only_tensor(array: np.ndarray) -> torch.Tensor:
+    """A tensor on a mapping. Torch cannot mark it read-only, so it must never reach a user."""
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
 
 
 def _check_magic(file: Path, magic: bytes, kind: str) -> None:
     """NumPy takes any other start for a pickle, and advises to allow those."""
     with file.open("rb") as stream:
         if stream.read(len(magic)) != magic:
-            raise DataError(
-                f"{file}: is not an {kind} file. It is empty, damaged or a pickle, which is never loaded."
-            )
+            raise DataError(f"{file}: is not an {kind} file. It is empty, damaged or a pickle, which is never loaded.")
 
 
 def map_npy(file: Path) -> Mapped:

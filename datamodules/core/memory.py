@@ -36,9 +36,7 @@ class Memory:
 
     def fits(self, group_name: str, keys: np.ndarray) -> bool:
         """Whether these keys mean the same as the remembered ones."""
-        return group_name == self.group_name and (
-            not len(self.keys) or keys.dtype.kind == self.keys.dtype.kind
-        )
+        return group_name == self.group_name and (not len(self.keys) or keys.dtype.kind == self.keys.dtype.kind)
 
     def joined(self, other: "Memory | None") -> "Memory":
         """The groups of both, each on the earlier of its sides: once trained on, always trained on."""

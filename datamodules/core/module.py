@@ -123,9 +123,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         elif arguments["path"] is path:
             arguments["path"] = self.path
         arguments |= {"split_file": self.split_file, "cache_dir": self.cache_dir}
-        self.hparams.update(
-            {key: plain(value) for key, value in arguments.items() if key not in self.unsaved}
-        )
+        self.hparams.update({key: plain(value) for key, value in arguments.items() if key not in self.unsaved})
 
     def _forget_data(self) -> None:
         self._opened: tuple[list[Input], SourceType] | None = None
@@ -153,9 +151,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
 
     @property
     def cache(self) -> Cache:
-        paths = (
-            self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
-        )
+        paths = self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
         return Cache(Path(self.cache_dir or default_folder()), ", ".join(paths))
 
     def _ready(self) -> _Split:

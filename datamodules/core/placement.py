@@ -20,9 +20,7 @@ class Placement:
         if trainer is not None:
             # These count data-parallel replicas, which are fewer than the processes under tensor parallelism.
             ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-            return cls(
-                ranks["rank"], ranks["num_replicas"], trainer.num_devices, trainer.strategy.root_device
-            )
+            return cls(ranks["rank"], ranks["num_replicas"], trainer.num_devices, trainer.strategy.root_device)
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             world = torch.distributed.get_world_size()
             return cls(torch.distributed.get_rank(), world, int(os.environ.get("LOCAL_WORLD_SIZE", world)))

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-import torch
 from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from datamodules.core.batches import move
+from datamodules.core.context import CPU
 from datamodules.core.source import Batch
 
 
@@ -18,5 +18,5 @@ def plot(draw: Callable[[Figure, Batch], None], batch: Batch) -> Figure:
     with rc_context({"text.parse_math": False, "font.size": 9}):  # a `$` in users' text stays text
         figure = Figure(layout="constrained", dpi=110)
         FigureCanvasAgg(figure)
-        draw(figure, move(batch, torch.device("cpu")))
+        draw(figure, move(batch, CPU))
     return figure

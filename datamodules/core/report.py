@@ -11,12 +11,8 @@ def summarise(assignment: Assignment) -> dict[str, Any]:
     rows = {split: assignment.rows(split) for split in (*SIDES, *["predict"] * has_predict)}
     return {
         "grouped_by": assignment.source.group_name,
-        "splits": {
-            split: {"rows": len(rows[split]), "groups": len(assignment.groups(split))} for split in rows
-        },
-        "shared_groups": {
-            f"{SIDES[a]}/{SIDES[b]}": int(both.sum()) for (a, b), both in assignment.overlaps().items()
-        },
+        "splits": {split: {"rows": len(rows[split]), "groups": len(assignment.groups(split))} for split in rows},
+        "shared_groups": {f"{SIDES[a]}/{SIDES[b]}": int(both.sum()) for (a, b), both in assignment.overlaps().items()},
         "fingerprint": assignment.fingerprint(),
         "facts": assignment.source.describe(rows),
     }
@@ -25,22 +21,16 @@ def summarise(assignment: Assignment) -> dict[str, Any]:
 def as_text(summary: dict[str, Any]) -> str:
     """Plain text, so that nothing in a user's names is taken for markup."""
     table = [f"{'split':8}{'rows':>14}{'groups':>12}"]
-    table += [
-        f"{split:8}{size['rows']:>14,}{size['groups']:>12,}" for split, size in summary["splits"].items()
-    ]
+    table += [f"{split:8}{size['rows']:>14,}{size['groups']:>12,}" for split, size in summary["splits"].items()]
     leaks = {pair: count for pair, count in summary["shared_groups"].items() if count}
     facts = {
         "grouped by": summary["grouped_by"],
-        "leak check": f"FAILED, shared groups: {_words(leaks)}"
-        if leaks
-        else "passed, no group is in two splits",
+        "leak check": f"FAILED, shared groups: {_words(leaks)}" if leaks else "passed, no group is in two splits",
         "fingerprint": summary["fingerprint"],
         **summary["facts"],
     }
     width = max(map(len, facts)) + 2
-    return "\n".join(
-        [*table, "", *(f"{key.replace('_', ' '):{width}}{_words(value)}" for key, value in facts.items())]
-    )
+    return "\n".join([*table, "", *(f"{key.replace('_', ' '):{width}}{_words(value)}" for key, value in facts.items())])
 
 
 def _words(value: Any, nested: bool = False) -> str:

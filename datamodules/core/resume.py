@@ -87,24 +87,16 @@ class ResumeCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.module.teardown()
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._active(trainer):  # a plain loop may have moved the DataModule on since `fit`
             state = checkpoint[type(self.module).__qualname__]
             state |= {"position": position_state(self._position), "trainer_batches": self._batches}
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if not self._active(trainer):
             return
         own = type(self.module).__qualname__
-        keys = [
-            key
-            for key, value in checkpoint.items()
-            if isinstance(value, dict) and value.get("format") == FORMAT
-        ]
+        keys = [key for key, value in checkpoint.items() if isinstance(value, dict) and value.get("format") == FORMAT]
         if not keys:
             return
         state = checkpoint[own if own in keys else keys[0]]

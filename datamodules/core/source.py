@@ -33,8 +33,11 @@ class Source:
     """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
     lengths: np.ndarray | None = None
     """For each row, its length. If set, training batches hold rows of similar length."""
-    rows_at_once = 0
-    """If every value has one entry a row and a fixed shape, small batches are made this many rows at a time."""
+    rows_at_once = (0, 0)
+    """How many rows to `read` and `prepare` in one call, and how many to `finish`, before cutting them into batches.
+
+    This spreads the fixed cost of a call over several batches. It needs values with a fixed shape a row.
+    """
     light = False
     """Whether a read costs less than handing it to a thread, so that none is started by default."""
 
@@ -44,6 +47,10 @@ class Source:
         Runs on several threads at once. Anything random must come from `context`.
         """
         raise NotImplementedError
+
+    def prepare(self, batch: Batch, context: Context) -> Batch:
+        """A first part of the built-in hook, for cheap steps that are best done on many rows at once."""
+        return batch
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         """The built-in hook: from the compact batch, as tensors on any device, to the model's input."""

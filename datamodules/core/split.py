@@ -37,9 +37,7 @@ class SplitRules:
             raise ValueError(f"fold must be below folds={self.folds}, not {self.fold}.")
 
 
-def split_groups(
-    count: int, fractions: Sequence[float], seed: int, strata: np.ndarray | None = None
-) -> np.ndarray:
+def split_groups(count: int, fractions: Sequence[float], seed: int, strata: np.ndarray | None = None) -> np.ndarray:
     """The side of each of `count` groups, which the caller has sorted by key.
 
     A side with a share above 0 gets at least one group, and a side with a share of 0 gets none. Each

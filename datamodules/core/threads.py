@@ -43,9 +43,7 @@ def _work_alone(openmp: ThreadpoolController) -> None:
     openmp.limit(limits=1)
 
 
-def map_ahead(
-    work: Callable[[Task], Result], tasks: Iterable[Task], threads: int
-) -> Generator[Result, None, None]:
+def map_ahead(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Generator[Result, None, None]:
     """Yields `work(task)` in order, at most `threads + 1` tasks ahead of the consumer.
 
     An exception arrives in its turn, with its own traceback. However the generator ends, its threads do.

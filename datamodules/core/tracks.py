@@ -38,17 +38,13 @@ def read_image(file: str | Path) -> np.ndarray:
         content = np.fromfile(file, np.uint8)
         image = cv2.imdecode(content, cv2.IMREAD_UNCHANGED) if len(content) else None
     if image is None:
-        raise DataError(
-            f"{file}: cannot be read as an image. It is empty, cut short or of an unknown format."
-        )
+        raise DataError(f"{file}: cannot be read as an image. It is empty, cut short or of an unknown format.")
     return image
 
 
 def check_size(file: str | Path, image: np.ndarray, size: Size) -> np.ndarray:
     if image.shape[:2] != size:
-        raise DataError(
-            f"{file}: has size {image.shape[:2]}, but the first frame of its sequence has {size}."
-        )
+        raise DataError(f"{file}: has size {image.shape[:2]}, but the first frame of its sequence has {size}.")
     return image
 
 
@@ -95,9 +91,7 @@ class Video(Track):
     def _open(self) -> "cv2.VideoCapture":
         video = cv2.VideoCapture(str(self.file), cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
         if not video.isOpened():
-            raise DataError(
-                f"{self.file}: cannot be read as a video. It is missing, cut short or of an unknown codec."
-            )
+            raise DataError(f"{self.file}: cannot be read as a video. It is missing, cut short or of an unknown codec.")
         return video
 
     def files(self) -> Iterator[str | Path]:
@@ -113,7 +107,5 @@ class Video(Track):
                 video.set(cv2.CAP_PROP_POS_FRAMES, frame)
             (ok, image), at = video.read(), frame + 1
             if not ok:
-                raise DataError(
-                    f"{self.file}: frame {frame:,} cannot be decoded. The video is damaged or cut short."
-                )
+                raise DataError(f"{self.file}: frame {frame:,} cannot be decoded. The video is damaged or cut short.")
             yield check_size(self.file, image, self.size)

@@ -22,18 +22,7 @@ LAYOUT = 1  # of the arrays below; raise it when they, or the ids for some row, 
 CHUNK_CHARACTERS = 1 << 19
 LONGEST_KEY = 64
 
-ROW = (
-    "length",
-    "options",
-    "qtype",
-    "label",
-    "truncated",
-    "has_soft",
-    "has_teacher",
-    "options_end",
-    "file",
-    "line",
-)
+ROW = ("length", "options", "qtype", "label", "truncated", "has_soft", "has_teacher", "options_end", "file", "line")
 """The columns of the `rows` array. `label` is -1 if there is none."""
 
 _canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False, separators=(",", ":")).encode
@@ -98,11 +87,7 @@ class Builder:
             try:
                 record = parse(text)
                 questions = questions_in(record, self.rendering)
-                key = (
-                    state_key(record["state"])
-                    if self.group_by is None
-                    else field_key(record.get(self.group_by))
-                )
+                key = state_key(record["state"]) if self.group_by is None else field_key(record.get(self.group_by))
                 found += [(line, key, question) for question in questions]
             except ValueError as error:
                 faults.append((line, error))
@@ -118,28 +103,20 @@ class Builder:
                 continue
             label, zeros = -1 if question.label is None else question.label, [0.0] * len(row.markers)
             flags = row.truncated, question.soft is not None, question.teacher is not None
-            rows.append(
-                (len(row.ids), len(row.markers), row.qtype, label, *flags, row.options_end, file, line)
-            )
+            rows.append((len(row.ids), len(row.markers), row.qtype, label, *flags, row.options_end, file, line))
             ids.append(row.ids)
             markers += row.markers
             soft += question.soft or zeros
             teacher += question.teacher or zeros
-        messages = [
-            f"{self.files[file]}: line {line}: {error}" for line, error in sorted(faults, key=lambda f: f[0])
-        ]
+        messages = [f"{self.files[file]}: line {line}: {error}" for line, error in sorted(faults, key=lambda f: f[0])]
         size = sum(len(text) + 1 for _, text in numbered)
         return self._arrays(rows, ids, [markers, soft, teacher]), [key for _, key, _ in found], messages, size
 
-    def _arrays(
-        self, rows: list[Any], ids: list[list[int]], by_option: list[list[Any]]
-    ) -> dict[str, np.ndarray]:
+    def _arrays(self, rows: list[Any], ids: list[list[int]], by_option: list[list[Any]]) -> dict[str, np.ndarray]:
         narrow = len(self.encoder.tokenizer) <= 1 << 16
         return {
             "rows": np.array(rows, np.int32).reshape(-1, len(ROW)),
-            "tokens": np.fromiter(
-                chain.from_iterable(ids), np.uint16 if narrow else np.int32, sum(map(len, ids))
-            ),
+            "tokens": np.fromiter(chain.from_iterable(ids), np.uint16 if narrow else np.int32, sum(map(len, ids))),
             "markers": np.array(by_option[0], np.int32),
             "soft": np.array(by_option[1], np.float32),
             "teacher": np.array(by_option[2], np.float32),

@@ -43,9 +43,7 @@ def _load(tokenizer: Any) -> Any:
     try:
         return AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise DataError(
-            f"{tokenizer}: cannot be loaded as a tokenizer's hub name or folder ({error})"
-        ) from error
+        raise DataError(f"{tokenizer}: cannot be loaded as a tokenizer's hub name or folder ({error})") from error
 
 
 def _model_limit(tokenizer: Any) -> int | None:
@@ -54,9 +52,7 @@ def _model_limit(tokenizer: Any) -> int | None:
     if tokenizer.name_or_path:
         with suppress(OSError, ValueError, AttributeError):
             config = AutoConfig.from_pretrained(tokenizer.name_or_path, trust_remote_code=False)
-            after_padding = config.model_type.endswith(
-                ("roberta", "camembert", "mpnet")
-            )  # positions start at 2
+            after_padding = config.model_type.endswith(("roberta", "camembert", "mpnet"))  # positions start at 2
             limits.append(config.max_position_embeddings - 2 * after_padding)
     return int(min(limits)) if min(limits) < _UNLIMITED else None
 
@@ -77,9 +73,7 @@ class Encoder:
         self.tokenizer = tokenizer = _load(tokenizer)
         name = getattr(tokenizer, "name_or_path", "") or "The tokenizer"
         if not hasattr(tokenizer, "backend_tokenizer"):
-            raise DataError(
-                f"{name}: is not a Hugging Face tokenizer that is backed by the tokenizers library."
-            )
+            raise DataError(f"{name}: is not a Hugging Face tokenizer that is backed by the tokenizers library.")
         special = {role: getattr(tokenizer, f"{role}_token_id") for role in ("cls", "sep", "mask", "pad")}
         if missing := [role for role, token in special.items() if token is None]:
             raise DataError(
@@ -90,9 +84,7 @@ class Encoder:
         self._mask_text = tokenizer.mask_token
         limit = _model_limit(tokenizer)
         if limit is None and max_length is None:
-            log.warning(
-                "%s states no length limit, so rows are cut at %d tokens. Pass max_length.", name, LONGEST
-            )
+            log.warning("%s states no length limit, so rows are cut at %d tokens. Pass max_length.", name, LONGEST)
         self.max_length = min(limit or LONGEST, LONGEST) if max_length is None else max_length
         if limit is not None and self.max_length > limit:
             raise DataError(f"{name}: its model takes {limit} tokens, so max_length cannot be {max_length}.")
@@ -115,9 +107,7 @@ class Encoder:
         return digest(self._backend.to_str(), special, self.max_length, self.head_length, self.strict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            key: value for key, value in self.__dict__.items() if key != "_backend"
-        }  # pickling loses its flag
+        return {key: value for key, value in self.__dict__.items() if key != "_backend"}  # pickling loses its flag
 
     def __call__(self, row: Mapping[str, Any]) -> Encoded:
         """Encodes one flat row: `state`, `question`, `options` and optionally `type`."""
@@ -149,9 +139,7 @@ class Encoder:
         result = []
         for token in ids:
             if token in self._reserved:
-                letters = self._backend.encode(
-                    " ".join(self._backend.id_to_token(token)), add_special_tokens=False
-                )
+                letters = self._backend.encode(" ".join(self._backend.id_to_token(token)), add_special_tokens=False)
                 result += [letter for letter in letters.ids if letter not in self._reserved]
             else:
                 result.append(token)
@@ -179,9 +167,7 @@ class Encoder:
             ids += option
         room = self.max_length - end - 2
         if room < 1:
-            raise ValueError(
-                f"its question and options leave no room for the state in max_length={self.max_length}."
-            )
+            raise ValueError(f"its question and options leave no room for the state in max_length={self.max_length}.")
         if self.strict and len(state) > room:
             raise ValueError(
                 f"its state has {len(state):,} tokens and room for {room:,}, and strict=True refuses to cut."
@@ -208,9 +194,7 @@ class Encoder:
             return
         second = next(place for place, option in enumerate(options) if option in options[:place])
         first = options.index(options[second])
-        remedy = (
-            "Put what differs first, or raise head_length" if cut else "Reword one, or use another tokenizer"
-        )
+        remedy = "Put what differs first, or raise head_length" if cut else "Reword one, or use another tokenizer"
         raise ValueError(
             f"options {first} and {second} ({question.options[first][:80]!r} and {question.options[second][:80]!r}) "
             f"become identical tokens{' when cut' * cut}, so the model cannot tell them apart. {remedy}."
@@ -218,8 +202,4 @@ class Encoder:
 
 
 def _texts(question: Question) -> list[str]:
-    return [
-        question.state,
-        f"{QTYPES[question.qtype]} question: {question.text}",
-        *[" " + x for x in question.options],
-    ]
+    return [question.state, f"{QTYPES[question.qtype]} question: {question.text}", *[" " + x for x in question.options]]

@@ -17,9 +17,7 @@ _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
-        raise ValueError(
-            f"has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice in one object."
-        )
+        raise ValueError(f"has the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} twice in one object.")
     return result
 
 
@@ -29,11 +27,7 @@ _decode = json.JSONDecoder(object_pairs_hook=_object).decode
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH):
-        members = (
-            item.values() if isinstance(item, dict) else item
-            for item in level
-            if isinstance(item, dict | list)
-        )
+        members = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
         level = [member for group in members for member in group if isinstance(member, dict | list)]
     return bool(level)
 

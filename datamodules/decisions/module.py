@@ -85,9 +85,7 @@ class DecisionsDataModule(DataModule[DecisionsSource]):
         super().setup(stage)
         if stage == "fit" and len(rows := self.indices("train")) and not self.source.supervised(rows).any():
             file, line = self.source.location(rows[0])
-            raise DataError(
-                f'{file}: line {line}: has no "target", answer or teacher, and nor has any training row.'
-            )
+            raise DataError(f'{file}: line {line}: has no "target", answer or teacher, and nor has any training row.')
 
     def draw(self, figure: "Figure", batch: Batch) -> None:
         from datamodules.decisions.plot import draw

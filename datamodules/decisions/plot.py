@@ -11,13 +11,7 @@ from datamodules.core.source import Batch
 from datamodules.decisions.encoder import Encoder
 from datamodules.decisions.questions import QTYPES
 
-PARTS = {
-    "question": "#6f9fd8",
-    "options": "#f0c070",
-    "state": "#8cc49a",
-    "CLS, SEP": "#44484d",
-    "padding": "#eeeeee",
-}
+PARTS = {"question": "#6f9fd8", "options": "#f0c070", "state": "#8cc49a", "CLS, SEP": "#44484d", "padding": "#eeeeee"}
 
 
 def draw(figure: Figure, batch: Batch, encoder: Encoder) -> None:
@@ -27,11 +21,7 @@ def draw(figure: Figure, batch: Batch, encoder: Encoder) -> None:
     figure.set_size_inches(10, 2.2 + 0.3 * count)
     axes = figure.subplots()
     axes.imshow(
-        np.where(attended, parts, 4),
-        cmap=ListedColormap([*PARTS.values()]),
-        vmin=-0.5,
-        vmax=4.5,
-        aspect="auto",
+        np.where(attended, parts, 4), cmap=ListedColormap([*PARTS.values()]), vmin=-0.5, vmax=4.5, aspect="auto"
     )
     axes.hlines(np.arange(count) + 0.5, -0.5, ids.shape[1] - 0.5, "white")
     rows, slots = np.nonzero(batch["marker_mask"][:count].numpy())
@@ -41,8 +31,7 @@ def draw(figure: Figure, batch: Batch, encoder: Encoder) -> None:
         axes.scatter(places[right], rows[right], 70, "#d1202f", marker="*", label="labelled option"),
     ]
     names = [
-        f"{batch['index'][r]} {QTYPES[batch['qtype'][r]]}{' (cut)' * bool(batch['truncated'][r])}"
-        for r in range(count)
+        f"{batch['index'][r]} {QTYPES[batch['qtype'][r]]}{' (cut)' * bool(batch['truncated'][r])}" for r in range(count)
     ]
     axes.set(yticks=range(count), yticklabels=names, xlabel="token", ylabel="row")
     text = encoder.tokenizer.decode(ids[0][attended[0] > 0].tolist())

@@ -76,9 +76,7 @@ def _object(record: Mapping[str, Any], field: str) -> dict[str, Any]:
 def _qtype(record: Mapping[str, Any]) -> int:
     name = record.get("type")
     if name is None and record.get("qtype") not in (None, "choice", CHOICE):
-        raise ValueError(
-            f'has "qtype" but no "type". Name the field "type", with one of {", ".join(QTYPES)}.'
-        )
+        raise ValueError(f'has "qtype" but no "type". Name the field "type", with one of {", ".join(QTYPES)}.')
     if name is not None and not (isinstance(name, str) and name.lower() in QTYPES):
         raise ValueError(f'"type" must be one of {", ".join(QTYPES)}, not {_show(name)}.')
     return CHOICE if name is None else QTYPES.index(name.lower())
@@ -105,18 +103,14 @@ def _flat(record: Mapping[str, Any], state: str) -> Question:
     question = _question(state, "question", record.get("question"), record.get("options"), _qtype(record))
     count, target, teacher = len(question.options), record.get("target"), record.get("teacher_logits")
     if target is not None:
-        if not (
-            _is_number(target) or (isinstance(target, bool) and question.qtype == NOUL)
-        ) or target not in range(count):
-            raise ValueError(
-                f'"target" must be the number of an option, 0 to {count - 1}, not {_show(target)}.'
-            )
+        if not (_is_number(target) or (isinstance(target, bool) and question.qtype == NOUL)) or target not in range(
+            count
+        ):
+            raise ValueError(f'"target" must be the number of an option, 0 to {count - 1}, not {_show(target)}.')
         question.label = int(target)
     if teacher is not None:
         if not isinstance(teacher, list) or len(teacher) != count or not all(map(_is_number, teacher)):
-            raise ValueError(
-                f'"teacher_logits" must be {count} finite numbers, one an option, not {_show(teacher)}.'
-            )
+            raise ValueError(f'"teacher_logits" must be {count} finite numbers, one an option, not {_show(teacher)}.')
         question.teacher = teacher
     return question
 
@@ -145,15 +139,9 @@ def _rendered(state: str, spec: Any, rendering: str, expected: Any, gold: Any) -
 def _criteria(criteria: Any, qtype: int) -> tuple[list[str], list[Any]]:
     """The name by which answers know each option, and its description or None."""
     if qtype == NOUL:
-        given = (
-            {key.lower(): text for key, text in criteria.items()}
-            if isinstance(criteria, dict)
-            else criteria or {}
-        )
+        given = {key.lower(): text for key, text in criteria.items()} if isinstance(criteria, dict) else criteria or {}
         if not isinstance(given, dict) or given.keys() - _LAYA_NOUL.keys():
-            raise ValueError(
-                f'noul "criteria" may only have the keys "false" and "true", not {_show(criteria)}.'
-            )
+            raise ValueError(f'noul "criteria" may only have the keys "false" and "true", not {_show(criteria)}.')
         return list(_LAYA_NOUL), [given.get(name) for name in _LAYA_NOUL]
     if qtype == CHOICE and isinstance(criteria, dict):
         return list(criteria), list(criteria.values())
@@ -171,11 +159,7 @@ def _as_text(value: Any) -> str:
 
 def _julia(spec: dict[str, Any], qtype: int, names: list[str], descriptions: list[Any]) -> list[str]:
     """Descriptions alone."""
-    bare = (
-        isinstance(spec.get("criteria"), list)
-        if qtype == CHOICE
-        else descriptions == [None, None] and qtype == NOUL
-    )
+    bare = isinstance(spec.get("criteria"), list) if qtype == CHOICE else descriptions == [None, None] and qtype == NOUL
     if not bare and not all(isinstance(text, str) and text for text in descriptions):
         raise ValueError(
             f"rendering='julia' needs text to describe every option, not {_show(descriptions)}. "
@@ -193,8 +177,7 @@ def _laya(spec: dict[str, Any], qtype: int, names: list[str], descriptions: list
         if not isinstance(labels, dict) or labels.keys() - _LAYA_NOUL.keys():
             raise ValueError(f'"labels" may only have the keys "false" and "true", not {_show(labels)}.')
         descriptions = [
-            _LAYA_NOUL[name] if text in (None, "") else text
-            for name, text in zip(names, descriptions, strict=True)
+            _LAYA_NOUL[name] if text in (None, "") else text for name, text in zip(names, descriptions, strict=True)
         ]
         names = [labels.get(name) or name for name in names]
     return [
@@ -226,9 +209,7 @@ def _distribution(probabilities: Any, names: list[str], qtype: int) -> list[floa
     if not isinstance(probabilities, dict) or not all(
         p is None or (_is_number(p) and p >= 0) for p in probabilities.values()
     ):
-        raise ValueError(
-            f'"probabilities" must give options numbers of at least 0, not {_show(probabilities)}.'
-        )
+        raise ValueError(f'"probabilities" must give options numbers of at least 0, not {_show(probabilities)}.')
     weights = [0.0] * len(names)
     for name, probability in probabilities.items():
         if probability is not None:

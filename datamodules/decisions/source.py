@@ -60,10 +60,7 @@ class DecisionsSource(Source):
         self._by_option = {
             name: sliding_window_view(arrays[name], MAX_OPTIONS) for name in ("markers", "soft", "teacher")
         }
-        self._attended, self._marked = (
-            _prefix_masks(encoder.max_length, np.int64),
-            _prefix_masks(MAX_OPTIONS, bool),
-        )
+        self._attended, self._marked = (_prefix_masks(encoder.max_length, np.int64), _prefix_masks(MAX_OPTIONS, bool))
         if options.bucket_by_length:
             eighths = -(-self._length // MULTIPLE)
             self.lengths = eighths.astype(np.min_scalar_type(eighths.max()))
@@ -98,9 +95,7 @@ class DecisionsSource(Source):
                         if taught.any()
                         else "require_teacher needs"
                     )
-                    problems.add(
-                        f'{self._where(start + taught.argmin())}: has no "teacher_logits", which {cause}.'
-                    )
+                    problems.add(f'{self._where(start + taught.argmin())}: has no "teacher_logits", which {cause}.')
                 if self.options.group_by is not None and (missing := self.groups[start:end] == "").any():
                     problems.add(
                         f"{self._where(start + missing.argmax())}: has no {self.options.group_by!r} to group by."
@@ -127,10 +122,7 @@ class DecisionsSource(Source):
             "truncated": self._truncated[rows],
         }
         if self._any["soft"]:
-            soft, hard = (
-                self._by_option["soft"][first, :slots] * marked,
-                batch["labels"][:, None] == np.arange(slots),
-            )
+            soft, hard = (self._by_option["soft"][first, :slots] * marked, batch["labels"][:, None] == np.arange(slots))
             batch["soft_labels"] = np.where(self._columns["has_soft"][rows, None], soft, hard)
         if self._any["teacher"]:
             taught = batch["has_teacher"] = self._columns["has_teacher"][rows] > 0
@@ -157,7 +149,5 @@ class DecisionsSource(Source):
         }
         for qtype, name in enumerate(QTYPES):
             if len(labels := self._labels[(self._qtype == qtype) & (self._labels >= 0)]):
-                facts[f"{name}_labels"] = {
-                    str(label): int(count) for label, count in enumerate(np.bincount(labels))
-                }
+                facts[f"{name}_labels"] = {str(label): int(count) for label, count in enumerate(np.bincount(labels))}
         return facts

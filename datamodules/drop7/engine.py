@@ -11,8 +11,7 @@ MOVES_PER_RISE = 5
 _MASK = 0xFFFFFFFF
 _LINES = [range(7 * row, 7 * row + 7) for row in range(7)] + [range(column, 49, 7) for column in range(7)]
 _NEIGHBOURS = [
-    [other for other in range(49) if abs(other // 7 - cell // 7) + abs(other % 7 - cell % 7) == 1]
-    for cell in range(49)
+    [other for other in range(49) if abs(other // 7 - cell // 7) + abs(other % 7 - cell % 7) == 1] for cell in range(49)
 ]
 
 
@@ -88,9 +87,7 @@ class Game:
     def _cascade(self, dice: Iterator[int]) -> tuple[int, int]:
         board, clears, reveals = self.board, 0, 0
         while popping := matches(board):
-            for cell in sorted(
-                {near for hit in popping for near in _NEIGHBOURS[hit] if board[near] >= SOLID}
-            ):
+            for cell in sorted({near for hit in popping for near in _NEIGHBOURS[hit] if board[near] >= SOLID}):
                 if board[cell] == SOLID and len(popping.intersection(_NEIGHBOURS[cell])) == 1:
                     board[cell] = CRACKED
                 else:

@@ -20,17 +20,11 @@ def draw(figure: Figure, batch: Batch) -> None:
         board.imshow(cells, cmap=COLOURS, vmin=-0.5, vmax=9.5)
         for y, x in np.argwhere(cells < 7):
             board.text(x, y, cells[y, x] + 1, ha="center", va="center", color="white", weight="bold")
-        board.set_title(
-            f"next disc {planes[10:17, 0, 0].argmax() + 1}, rise in {planes[17, 0, 0] * 4 + 1:.0f}"
-        )
+        board.set_title(f"next disc {planes[10:17, 0, 0].argmax() + 1}, rise in {planes[17, 0, 0] * 4 + 1:.0f}")
         board.set_xticks([int(batch["chosen_column"][row])], ["played"])
         board.set_yticks([])
         known, survives = batch["hazard_mask"][row].bool().numpy(), batch["hazard"][row].bool().numpy()
-        label.bar(
-            np.arange(1, 13), 1, color=np.where(known, np.where(survives, DISCS[0], DISCS[3]), "#cccccc")
-        )
+        label.bar(np.arange(1, 13), 1, color=np.where(known, np.where(survives, DISCS[0], DISCS[3]), "#cccccc"))
         bound = "" if batch["log_moves_mask"][row] else "at least "
-        label.set(
-            title=f"{bound}{batch['log_moves'][row].expm1():.0f} moves left", yticks=[], xticks=[1, 6, 12]
-        )
+        label.set(title=f"{bound}{batch['log_moves'][row].expm1():.0f} moves left", yticks=[], xticks=[1, 6, 12])
     figure.supxlabel("rises ahead (green: survives, red: does not, grey: unknown)", size=9)

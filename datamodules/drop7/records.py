@@ -77,9 +77,7 @@ def open_states(file: Path) -> StatesFile:
 
     edges = [np.zeros(1, np.int64)]
     with Problems() as problems:
-        for starts, faults in map_ahead(
-            check, range(0, count, 32 * CHUNK), min(cores(), count // (32 * CHUNK))
-        ):
+        for starts, faults in map_ahead(check, range(0, count, 32 * CHUNK), min(cores(), count // (32 * CHUNK))):
             edges.append(starts)
             problems.add(*faults)
         _check_end(file, records, problems)
@@ -118,12 +116,7 @@ def _faults(chunk: np.ndarray) -> Iterator[tuple[int, str]]:
     """The first fault of each of the first bad records."""
     hint = "Is the file shifted, damaged, or a .panel file?"
     outside = {name: (chunk[name] < least) | (chunk[name] > most) for name, (least, most) in RANGES.items()}
-    bad = (
-        (chunk["board"] > 9).any(1)
-        | chunk["padding"].any(1)
-        | _illegal(chunk)
-        | np.any([*outside.values()], 0)
-    )
+    bad = (chunk["board"] > 9).any(1) | chunk["padding"].any(1) | _illegal(chunk) | np.any([*outside.values()], 0)
     for row in np.flatnonzero(bad)[:MAX_PROBLEMS].tolist():
         record, name = chunk[row], next((name for name in outside if outside[name][row]), None)
         if record["board"].max() > 9:
@@ -133,7 +126,4 @@ def _faults(chunk: np.ndarray) -> Iterator[tuple[int, str]]:
         elif record["padding"].any():
             yield row, f"padding {record['padding'].tolist()} (valid: zeros). {hint}"
         else:
-            yield (
-                row,
-                f"chosenColumn {record['chosenColumn']}, which legalMask {record['legalMask']:07b} forbids.",
-            )
+            yield (row, f"chosenColumn {record['chosenColumn']}, which legalMask {record['legalMask']:07b} forbids.")

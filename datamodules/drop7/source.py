@@ -8,16 +8,17 @@ import torch
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
+from datamodules.core.mapped import read_only_tensor
 from datamodules.core.paths import Input
 from datamodules.core.source import Batch, Source, offsets_of, spread
 from datamodules.drop7.records import open_states
 from transforms.buffers import empty_array
-from transforms.drop7 import RECORD, expand_records
+from transforms.drop7 import BLOCK_ROWS, RECORD, decode_records, draw_planes
 
 
 class Drop7Source(Source):
     group_name = "gameSeed"
-    rows_at_once = 2048  # 7 MB of planes, which stay in the processor's cache
+    rows_at_once = (16 * BLOCK_ROWS, BLOCK_ROWS)
     light = True
 
     def __init__(self, inputs: Sequence[Input], mirror: bool, keep_explored: bool) -> None:
@@ -30,29 +31,30 @@ class Drop7Source(Source):
         self.run_lengths = np.concatenate([file.run_lengths for file in self.files])
         self.origins = np.repeat(np.arange(len(inputs)), [len(file.seeds) for file in self.files])
         self._starts = offsets_of([len(file.records) for file in self.files])
+        self._first_file = read_only_tensor(self.files[0].bytes.array)  # torch gathers on several cores
         if not keep_explored:
             self.usable = np.concatenate([file.records["explored"] == 0 for file in self.files])
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
         records = empty_array((len(rows), RECORD.itemsize), np.uint8)
         if len(self.files) == 1:
-            self.files[0].bytes.array.take(rows, 0, records, "clip")  # "clip" writes `out` with no buffer
+            self.files[0].bytes.check()
+            torch.index_select(self._first_file, 0, torch.from_numpy(rows), out=torch.from_numpy(records))
             return {"records": records}
         order = np.argsort(rows)
         ascending = rows[order]
         edges = np.searchsorted(ascending, self._starts)
         for number in np.flatnonzero(np.diff(edges)).tolist():
             part = slice(edges[number], edges[number + 1])
-            records[order[part]] = self.files[number].bytes.array.take(
-                ascending[part] - self._starts[number], 0
-            )
+            records[order[part]] = self.files[number].bytes.array.take(ascending[part] - self._starts[number], 0)
         return {"records": records}
 
+    def prepare(self, batch: Batch, context: Context) -> Batch:
+        mirrored = context.random(stream="mirror") < 0.5 if self.mirror and context.training else None
+        return {"index": batch["index"], **decode_records(batch["records"], mirrored)}
+
     def finish(self, batch: Batch, context: Context) -> Batch:
-        mirrored: torch.Tensor | None = None
-        if self.mirror and context.training:
-            mirrored = context.random(stream="mirror") < 0.5
-        return {"index": batch["index"], **expand_records(batch["records"], mirrored)}
+        return {"index": batch["index"], "planes": draw_planes(batch.pop("blank"), batch.pop("marks")), **batch}
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         firsts = np.concatenate([file.records[offsets_of(file.run_lengths)[:-1]] for file in self.files])

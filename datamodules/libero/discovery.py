@@ -28,9 +28,7 @@ def find_demos(path: Path, benchmark: str) -> list[Path]:
             chosen.append(found)
     if not chosen:
         hint = f" Pass benchmark= one of: {', '.join(sorted(others))}." if others else ""
-        raise DataError(
-            f"{path}: holds no {benchmark}/task_<n>/demo_<n> folder and no HDF5 file of that suite.{hint}"
-        )
+        raise DataError(f"{path}: holds no {benchmark}/task_<n>/demo_<n> folder and no HDF5 file of that suite.{hint}")
     return chosen
 
 
@@ -42,10 +40,7 @@ def _tasks_of(inputs: Sequence[Input], problems: Problems) -> dict[int, tuple[st
             found[origin] = (folders if item.path.is_dir() else hdf5).task_of(item.path)
     first = max((number for _, number in found.values() if number is not None), default=-1) + 1
     unlisted = sorted({name for name, number in found.values() if number is None})
-    return {
-        origin: (name, first + unlisted.index(name) if n is None else n)
-        for origin, (name, n) in found.items()
-    }
+    return {origin: (name, first + unlisted.index(name) if n is None else n) for origin, (name, n) in found.items()}
 
 
 def read_demos(

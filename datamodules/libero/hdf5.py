@@ -28,10 +28,7 @@ def _task_numbers() -> dict[str, int]:
 
 @contextmanager
 def _demos(file: Path) -> Iterator[h5py.Group]:
-    with (
-        reading(file, "a LIBERO HDF5 file", KeyError, RuntimeError),
-        h5py.File(file, "r", locking=False) as content,
-    ):
+    with reading(file, "a LIBERO HDF5 file", KeyError, RuntimeError), h5py.File(file, "r", locking=False) as content:
         yield content["data"]
 
 
@@ -68,9 +65,7 @@ def _projection(where: str, model: str, size: Size) -> np.ndarray:
     with reading(where, "a MuJoCo model", ElementTree.ParseError):
         camera = ElementTree.fromstring(model).find("worldbody/camera[@name='agentview']")
         if camera is None or {"euler", "axisangle", "xyaxes", "zaxis"} & camera.attrib.keys():
-            raise DataError(
-                f"{where}: has no agentview camera in its worldbody that is placed by pos and quat."
-            )
+            raise DataError(f"{where}: has no agentview camera in its worldbody that is placed by pos and quat.")
         position = numbers(where, np.array(camera.get("pos", "0 0 0").split(), float), (3,))
         quaternion = numbers(where, np.array(camera.get("quat", "1 0 0 0").split(), float), (4,))
         axes = Rotation.from_quat(quaternion, scalar_first=True).as_matrix() * [1, -1, -1]  # OpenGL to OpenCV

@@ -21,9 +21,7 @@ def _check_bounds(bounds: Sequence[Sequence[float]]) -> np.ndarray:
     corners = np.array(bounds, np.float32)
     corners = corners.T.copy() if corners.shape == (3, 2) else corners
     if corners.shape != (2, 3) or not np.isfinite(corners).all() or (corners[0] >= corners[1]).any():
-        raise ValueError(
-            f"bounds must be ((x, y, z) low, (x, y, z) high), with low below high, not {bounds!r}."
-        )
+        raise ValueError(f"bounds must be ((x, y, z) low, (x, y, z) high), with low below high, not {bounds!r}.")
     return corners
 
 
@@ -68,9 +66,7 @@ class LiberoDataModule(DataModule[LiberoSource]):
         super().__init__(path, batch_size=batch_size, **common)
         chosen = None if tasks is None else [tasks] if isinstance(tasks, int | str) else list(tasks)
         if chosen == [] or np.shape(grid) != (3,):
-            raise ValueError(
-                f"tasks must name at least one task and grid three sizes, not {tasks!r} and {grid!r}."
-            )
+            raise ValueError(f"tasks must name at least one task and grid three sizes, not {tasks!r} and {grid!r}.")
         self.cache_frames = cache_frames
         self.options = Options(
             benchmark=benchmark,

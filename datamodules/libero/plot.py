@@ -16,9 +16,7 @@ def draw(figure: Figure, batch: Batch) -> None:
         height, width = image.shape[:2]
         axes.imshow(image.clip(0, 1), extent=(0, width, height, 0))
         axes.set(xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[])
-        axes.set_title(
-            f"task {batch['task_id'][row]}, demo {batch['demo_idx'][row]}, frame {batch['start_t'][row]}"
-        )
+        axes.set_title(f"task {batch['task_id'][row]}, demo {batch['demo_idx'][row]}, frame {batch['start_t'][row]}")
         camera = batch["world_to_camera"][row].float().numpy()
         if is_rigid(camera):
             axes.set_xlabel("no path: the camera has no intrinsics")
@@ -30,12 +28,6 @@ def draw(figure: Figure, batch: Batch) -> None:
         }
         for label, (points, style, colour) in paths.items():
             seen = np.inner(points.float().numpy(), camera[:3, :3]) + camera[:3, 3]
-            axes.plot(
-                *(seen[:, :2] / seen[:, 2:]).T,
-                style,
-                color=colour,
-                markersize=5,
-                label=None if row else label,
-            )
+            axes.plot(*(seen[:, :2] / seen[:, 2:]).T, style, color=colour, markersize=5, label=None if row else label)
         if not row:
             figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -41,10 +41,7 @@ def _resized_camera(demo: Demo, size: Size) -> np.ndarray:
     matrix = demo.world_to_camera
     if is_rigid(matrix):
         return matrix
-    return (
-        matrix
-        * np.array([size[1] / demo.frames.size[1], size[0] / demo.frames.size[0], 1, 1], np.float32)[:, None]
-    )
+    return matrix * np.array([size[1] / demo.frames.size[1], size[0] / demo.frames.size[0], 1, 1], np.float32)[:, None]
 
 
 class LiberoSource(Source):
@@ -54,9 +51,7 @@ class LiberoSource(Source):
     def __init__(self, inputs: Sequence[Input], options: Options, cache: Cache | None) -> None:
         self.options = options
         found = read_demos(inputs, options.tasks, options.max_demos)
-        usable = [
-            number for number, (_, demo) in enumerate(found) if demo.frames.count > options.frame_stride
-        ]
+        usable = [number for number, (_, demo) in enumerate(found) if demo.frames.count > options.frame_stride]
         self._too_short = len(found) - len(usable)
         if not usable:
             raise DataError(
@@ -81,9 +76,7 @@ class LiberoSource(Source):
         self._position = np.concatenate([demo.position for demo in demos])
         self._gripper = np.concatenate([demo.gripper for demo in demos])
         self._euler, self._six = (np.empty((len(self._position), width), np.float32) for width in (3, 6))
-        with warnings.catch_warnings(
-            action="ignore"
-        ):  # gimbal lock leaves the Euler angles right, if not unique
+        with warnings.catch_warnings(action="ignore"):  # gimbal lock leaves the Euler angles right, if not unique
             for demo, start in zip(demos, self._first_frame, strict=False):
                 rotation = Rotation.from_quat(demo.quaternion, scalar_first=options.quat_order == "wxyz")
                 frames = slice(start, start + demo.frames.count)
@@ -113,11 +106,7 @@ class LiberoSource(Source):
         self.bounds = bounds.astype(np.float32)
         fitted = {"bounds": self.bounds.tolist(), "grid": list(self.options.grid)}
         if stored and stored != fitted:
-            log.warning(
-                "Voxel indices change their meaning: the checkpoint has %s, and you passed %s.",
-                stored,
-                fitted,
-            )
+            log.warning("Voxel indices change their meaning: the checkpoint has %s, and you passed %s.", stored, fitted)
         return fitted
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
@@ -150,10 +139,7 @@ class LiberoSource(Source):
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         inside = {
-            split: in_volume(torch.from_numpy(self._positions_in(chosen)), self.bounds.tolist())
-            .double()
-            .mean()
-            .item()
+            split: in_volume(torch.from_numpy(self._positions_in(chosen)), self.bounds.tolist()).double().mean().item()
             for split, chosen in rows.items()
             if len(chosen)
         }

@@ -9,9 +9,7 @@ from datamodules.multiview.scene import Scene
 
 
 def _is_episode(folder: Path) -> bool:
-    return (folder / "metadata.json").is_file() and (
-        (folder / "rgb").is_dir() or (folder / "lowdim").is_dir()
-    )
+    return (folder / "metadata.json").is_file() and ((folder / "rgb").is_dir() or (folder / "lowdim").is_dir())
 
 
 def _scenes_in(folder: Path) -> list[Path]:
@@ -24,13 +22,9 @@ def find_scenes(path: Path) -> list[Path]:
     """Episode folders, TUM folders and `transforms.json` files."""
     if path.is_file():
         return [path.parent if path.name in ("metadata.json", "rgb.txt") else path]
-    scenes = [
-        scene for folder in search(path, lambda item: bool(_scenes_in(item))) for scene in _scenes_in(folder)
-    ]
+    scenes = [scene for folder in search(path, lambda item: bool(_scenes_in(item))) for scene in _scenes_in(folder)]
     if not scenes:
-        raise DataError(
-            f"{path}: holds no scene: no folder with a metadata.json, a transforms.json or an rgb.txt."
-        )
+        raise DataError(f"{path}: holds no scene: no folder with a metadata.json, a transforms.json or an rgb.txt.")
     return scenes
 
 

@@ -25,9 +25,7 @@ class Lens:
 @lru_cache(8)
 def _maps(lens: Lens, intrinsics: tuple[float, ...], size: Size) -> tuple[np.ndarray, np.ndarray]:
     K, model = pinhole(*intrinsics), cv2.fisheye if lens.fisheye else cv2
-    return model.initUndistortRectifyMap(
-        K, np.array(lens.coefficients), np.eye(3), K, size[::-1], cv2.CV_32FC1
-    )
+    return model.initUndistortRectifyMap(K, np.array(lens.coefficients), np.eye(3), K, size[::-1], cv2.CV_32FC1)
 
 
 class Undistorted(Track):
@@ -35,12 +33,7 @@ class Undistorted(Track):
 
     def __init__(self, track: Track, view: View, lenses: Sequence[Lens], calibration: Path) -> None:
         self.track, self.lenses, self.calibration = track, lenses, calibration
-        self.count, self.size, self.channels, self.dtype = (
-            track.count,
-            track.size,
-            track.channels,
-            track.dtype,
-        )
+        self.count, self.size, self.channels, self.dtype = (track.count, track.size, track.channels, track.dtype)
         K = resize_intrinsics(torch.from_numpy(view.K), view.K_size, track.size).numpy()
         self.intrinsics = K[:, [0, 1, 0, 1], [0, 1, 2, 2]]
 
@@ -50,9 +43,7 @@ class Undistorted(Track):
     def decode(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
         method = cv2.INTER_LINEAR if self.channels == 3 else cv2.INTER_NEAREST
         for frame, image in zip(frames, self.track.decode(frames), strict=True):
-            yield cv2.remap(
-                image, *_maps(self.lenses[frame], tuple(self.intrinsics[frame]), self.size), method
-            )
+            yield cv2.remap(image, *_maps(self.lenses[frame], tuple(self.intrinsics[frame]), self.size), method)
 
 
 def undistort(view: View, lenses: Sequence[Lens], calibration: Path) -> View:

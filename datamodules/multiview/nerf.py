@@ -47,10 +47,7 @@ def _frames(file: Path) -> list[Frame]:
     if all(isinstance(frame.get("time"), int | float) for frame in listed):
         listed.sort(key=lambda frame: frame["time"])
     shared = {key: value for key, value in content.items() if value is not None}
-    return [
-        ChainMap({key: value for key, value in frame.items() if value is not None}, shared)
-        for frame in listed
-    ]
+    return [ChainMap({key: value for key, value in frame.items() if value is not None}, shared) for frame in listed]
 
 
 def _name(text: str) -> str:
@@ -66,9 +63,7 @@ def _poses(file: Path, frames: list[Frame]) -> np.ndarray:
 def _focal(frame: Frame, axis: str, extent: float) -> float | None:
     if f"fl_{axis}" in frame:
         return float(frame[f"fl_{axis}"])
-    angle = (
-        math.radians(frame[f"{axis}_fov"]) if f"{axis}_fov" in frame else frame.get(f"camera_angle_{axis}")
-    )
+    angle = math.radians(frame[f"{axis}_fov"]) if f"{axis}_fov" in frame else frame.get(f"camera_angle_{axis}")
     return None if angle is None else extent / 2 / math.tan(angle / 2)
 
 
@@ -93,9 +88,7 @@ def _lens(file: Path, frame: Frame) -> Lens:
         or ["k4"] * bool(k4)
         or [model] * (model not in _PERSPECTIVE)
     ):
-        raise DataError(
-            f"{file}: the lens distortion {other[0]!r} cannot be removed here. Undistort the images first."
-        )
+        raise DataError(f"{file}: the lens distortion {other[0]!r} cannot be removed here. Undistort the images first.")
     return Lens(tuple(map(float, (k1, k2, p1, p2, k3))))
 
 

@@ -23,15 +23,10 @@ def look_at(position: np.ndarray, target: np.ndarray) -> np.ndarray:
     return np.vstack([np.column_stack([right, np.cross(forward, right), forward, position]), [0, 0, 0, 1]])
 
 
-def render(
-    balls: np.ndarray, K: np.ndarray, pose: np.ndarray, size: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
+def render(balls: np.ndarray, K: np.ndarray, pose: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
     """RGB and depth in metres. Each of `balls` is x, y, z, radius, red, green, blue."""
     origin = pose[:3, 3]
-    rays = (
-        Camera(torch.from_numpy(K), torch.from_numpy(pose), size).unproject(torch.ones(1, *size)).numpy()
-        - origin
-    )
+    rays = Camera(torch.from_numpy(K), torch.from_numpy(pose), size).unproject(torch.ones(1, *size)).numpy() - origin
     depth = np.where(rays[..., 2] < 0, -origin[2] / np.minimum(rays[..., 2], -1e-9), np.inf)
     tiles = np.floor(origin[:2] + rays[..., :2] * np.minimum(depth, 99)[..., None]).sum(-1) % 2
     colour = (0.55 + 0.25 * tiles)[..., None] * np.ones(3)
@@ -39,9 +34,7 @@ def render(
     for *centre, radius, red, green, blue in ([0, 0, 0, ROOM_RADIUS, 0.5, 0.65, 0.9], *balls):
         along, away = rays @ (centre - origin), ((centre - origin) ** 2).sum() - radius**2
         gap = along**2 - square * away
-        hit = (
-            along - np.sign(away) * np.sqrt(np.maximum(gap, 0))
-        ) / square  # from inside, the far side is seen
+        hit = (along - np.sign(away) * np.sqrt(np.maximum(gap, 0))) / square  # from inside, the far side is seen
         nearer = (gap > 0) & (hit > 0) & (hit < depth)
         depth[nearer] = hit[nearer]
         normal_up = (origin[2] + rays[nearer, 2] * hit[nearer] - centre[2]) / radius
@@ -66,9 +59,7 @@ def _write_episode(folder: Path, rng: np.random.Generator) -> None:
             rgb, depth = render(balls, K, pose, SIZE)
             cv2.imencode(".png", rgb[..., ::-1])[1].tofile(folder / f"rgb/{stem}.png")
             np.savez(folder / f"depth/{stem}.npz", depth=(1000 * depth).round().astype(np.uint16))
-            np.savez(
-                folder / f"lowdim/{stem}.npz", camera=name, timestep=frame, intrinsics=K, extrinsics=pose
-            )
+            np.savez(folder / f"lowdim/{stem}.npz", camera=name, timestep=frame, intrinsics=K, extrinsics=pose)
     metadata = {
         "cameras": CAMERAS,
         "num_frames": FRAMES,

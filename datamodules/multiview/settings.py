@@ -30,9 +30,7 @@ class Settings:
 
     def changed(self, changes: Mapping[str, Any]) -> "Settings":
         names = [field.name for field in fields(self)]
-        return replace(
-            self, **{one_of("a setting in overrides", key, names): x for key, x in changes.items()}
-        )
+        return replace(self, **{one_of("a setting in overrides", key, names): x for key, x in changes.items()})
 
     def views(self, scene: Scene) -> tuple[list[View], int | None]:
         """The chosen views, and the place among them of the reference camera."""
@@ -48,23 +46,17 @@ def _place(scene: Scene, views: list[View], camera: str | int) -> int:
         return names.index(str(camera))
     if isinstance(camera, int) and 0 <= camera < len(names):
         return camera
-    raise DataError(
-        f"{scene.path}: camera {camera!r} is not among those in use with images: {', '.join(names)}."
-    )
+    raise DataError(f"{scene.path}: camera {camera!r} is not among those in use with images: {', '.join(names)}.")
 
 
-def settings_for(
-    inputs: Sequence[Input], base: Settings, overrides: Mapping[str, Mapping[str, Any]]
-) -> list[Settings]:
+def settings_for(inputs: Sequence[Input], base: Settings, overrides: Mapping[str, Mapping[str, Any]]) -> list[Settings]:
     """Each input's settings. An override holds below the folder that it names; the deepest one wins."""
     paths = [item.path.resolve() for item in inputs]
     settings = [base] * len(inputs)
     for folder in sorted(overrides, key=lambda name: len(Path(name).resolve().parts)):
         root = Path(folder).resolve()
         below = [
-            n
-            for n, path in enumerate(paths)
-            if path.is_relative_to(root) or inputs[n].path.is_relative_to(folder)
+            n for n, path in enumerate(paths) if path.is_relative_to(root) or inputs[n].path.is_relative_to(folder)
         ]
         if not below:
             raise DataError(f"{folder}: is named in overrides, but no scene of path lies in it.")

@@ -18,14 +18,7 @@ from datamodules.core.tracks import Size, Track
 from datamodules.multiview.discovery import read_scene
 from datamodules.multiview.scene import Scene, View
 from datamodules.multiview.settings import Settings
-from transforms import (
-    Camera,
-    depth_in_metres,
-    normalize_images,
-    resize_intrinsics,
-    sanitize_intrinsics,
-    sanitize_poses,
-)
+from transforms import Camera, depth_in_metres, normalize_images, resize_intrinsics, sanitize_intrinsics, sanitize_poses
 
 
 @dataclass
@@ -129,9 +122,7 @@ class MultiViewSource(Source):
                 "Lower one of them."
             )
         if self._too_short:
-            log.warning(
-                "%d of %d scene(s) are too short for a clip, and are left out.", self._too_short, len(found)
-            )
+            log.warning("%d of %d scene(s) are too short for a clip, and are left out.", self._too_short, len(found))
         return takes
 
     def _index_cameras(self, takes: list[Take]) -> None:
@@ -140,14 +131,11 @@ class MultiViewSource(Source):
         self._poses, self._pose_valid = (x.numpy() for x in sanitize_poses(torch.from_numpy(poses)))
         intrinsics = [[_intrinsics(view, self.size) for view in take.views] for take in takes]
         self._K, self._K_valid = (
-            np.concatenate([np.stack([view[part] for view in views], 1) for views in intrinsics])
-            for part in (0, 1)
+            np.concatenate([np.stack([view[part] for view in views], 1) for views in intrinsics]) for part in (0, 1)
         )
         self._reference = np.array([-1 if take.reference is None else take.reference for take in takes])
         self._scene_scale = np.array([take.settings.scale_scene or 1.0 for take in takes])
-        self._fps = np.array([take.scene.fps for take in takes], np.float32) / self._strides.astype(
-            np.float32
-        )
+        self._fps = np.array([take.scene.fps for take in takes], np.float32) / self._strides.astype(np.float32)
 
     def _index_depth(self, takes: list[Take]) -> None:
         """Clipping comes before scaling, so the two fold into one factor and one limit."""
@@ -176,9 +164,7 @@ class MultiViewSource(Source):
     def _cameras(self, scene: np.ndarray, frames: np.ndarray) -> Batch:
         at = self._first_frame[scene, None] + frames
         poses, valid, reference = self._poses[at], self._pose_valid[at], self._reference[scene]
-        original = Camera(
-            torch.from_numpy(self._K[at]), torch.from_numpy(poses.astype(np.float32)), self.size
-        )
+        original = Camera(torch.from_numpy(self._K[at]), torch.from_numpy(poses.astype(np.float32)), self.size)
         if (reference >= 0).any():
             rows = np.arange(len(scene))
             first = valid[rows, :, reference].argmax(1)  # the reference camera's first frame with a pose
@@ -217,10 +203,7 @@ class MultiViewSource(Source):
         units, limits = batch.pop("depth_units"), batch.pop("depth_limits")
         depth = depth_in_metres(batch["depth"], self.size, units, limits if self._clips_depth else None)
         rgb = normalize_images(batch["rgb"], self.size)
-        return batch | {
-            "rgb": rgb.view(*leading, 3, *self.size),
-            "depth": depth.view(*leading, 1, *self.size),
-        }
+        return batch | {"rgb": rgb.view(*leading, 3, *self.size), "depth": depth.view(*leading, 1, *self.size)}
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return {

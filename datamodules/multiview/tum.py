@@ -17,11 +17,7 @@ TOLERANCE = 0.02  # seconds
 DEPTH_UNIT = 1 / 5000
 SENSOR_SIZE = (480, 640)
 GENERIC = (525.0, 525.0, 319.5, 239.5)
-FREIBURG = {
-    "1": (517.3, 516.5, 318.6, 255.3),
-    "2": (520.9, 521.0, 325.1, 249.7),
-    "3": (535.4, 539.2, 320.1, 247.6),
-}
+FREIBURG = {"1": (517.3, 516.5, 318.6, 255.3), "2": (520.9, 521.0, 325.1, 249.7), "3": (535.4, 539.2, 320.1, 247.6)}
 
 
 def _lines(file: Path, numbers: range, names: int = 0) -> Iterator[tuple[list[float], list[str]]]:
@@ -59,10 +55,7 @@ def _poses(file: Path, times: np.ndarray) -> np.ndarray:
     if (matched := nearest >= 0).any():
         rows = table[nearest[matched]]
         poses[matched] = np.eye(4)
-        poses[matched, :3, :3], poses[matched, :3, 3] = (
-            Rotation.from_quat(rows[:, 4:]).as_matrix(),
-            rows[:, 1:4],
-        )
+        poses[matched, :3, :3], poses[matched, :3, 3] = (Rotation.from_quat(rows[:, 4:]).as_matrix(), rows[:, 1:4])
     return poses
 
 
@@ -84,14 +77,7 @@ def read_scene(folder: Path) -> Scene:
     colour, poses = ImageFiles(folder, names), _poses(folder / "groundtruth.txt", times)
     calibration, size, known = _calibration(folder, colour.size)
     view = View(
-        "0",
-        colour,
-        np.tile(pinhole(*calibration[:4]), (len(times), 1, 1)),
-        size,
-        poses,
-        None,
-        DEPTH_UNIT,
-        known,
+        "0", colour, np.tile(pinhole(*calibration[:4]), (len(times), 1, 1)), size, poses, None, DEPTH_UNIT, known
     )
     if (listing := folder / "depth.txt").exists():
         depth_times, depths = _listing(listing)

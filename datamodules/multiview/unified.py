@@ -45,18 +45,14 @@ def _cameras(files: list[Path], count: int, inverted: bool) -> tuple[np.ndarray,
 def _view(folder: Path, metadata: Mapping[str, Any], name: str, count: int) -> View | None:
     """None for a camera that has no images, such as a target to be rendered."""
     suffix = _setting(metadata, "rgb", "extension", "jpg").lstrip(".")
-    videos = (
-        _setting(metadata, "info", "storage", "videos" if suffix.lower() == "mp4" else "frames") == "videos"
-    )
+    videos = _setting(metadata, "info", "storage", "videos" if suffix.lower() == "mp4" else "frames") == "videos"
     images = folder / "rgb" / (f"{name}.mp4" if videos else name)
     if not images.exists():
         return None
     stems = [f"{frame:010}" for frame in range(count)]
     colour: Track = Video(images) if videos else ImageFiles(images, [f"{stem}.{suffix}" for stem in stems])
     if colour.count != count:
-        raise DataError(
-            f"{images}: has {colour.count:,} frames, but metadata.json gives num_frames {count:,}."
-        )
+        raise DataError(f"{images}: has {colour.count:,} frames, but metadata.json gives num_frames {count:,}.")
     direction = _setting(metadata, "extrinsics", "transform", "cam2world").lower()
     if direction not in ("cam2world", "world2cam"):
         raise ValueError(f"extrinsics.transform is {direction!r}, not cam2world or world2cam")
@@ -65,11 +61,7 @@ def _view(folder: Path, metadata: Mapping[str, Any], name: str, count: int) -> V
     stated = metadata.get("resolution")
     height, width = (stated.get(name) if isinstance(stated, dict) else stated) or colour.size
     view = View(name, colour, K, (int(height), int(width)), poses)
-    files = (
-        [folder / "depth" / name / f"{stem}.npz" for stem in stems]
-        if (folder / "depth" / name).is_dir()
-        else []
-    )
+    files = [folder / "depth" / name / f"{stem}.npz" for stem in stems] if (folder / "depth" / name).is_dir() else []
     if any(present := [file if file.exists() else None for file in files]):
         view.depth = DepthFiles(present)
         view.depth_unit = 1.0 if view.depth.dtype.kind == "f" else 0.001
@@ -86,15 +78,8 @@ def read_scene(folder: Path) -> Scene:
             f"{pickled}: is a pickle, which can run code and is never loaded. Convert lowdim/ to .npz files."
         )
     names, count = metadata.get("cameras"), metadata.get("num_frames")
-    if (
-        not isinstance(names, list)
-        or not isinstance(count, int | float)
-        or not 0 < count <= MAX_FRAMES
-        or count % 1
-    ):
-        raise DataError(
-            f'{file}: needs "cameras", a list of names, and "num_frames", from 1 to {MAX_FRAMES:,}.'
-        )
+    if not isinstance(names, list) or not isinstance(count, int | float) or not 0 < count <= MAX_FRAMES or count % 1:
+        raise DataError(f'{file}: needs "cameras", a list of names, and "num_frames", from 1 to {MAX_FRAMES:,}.')
     with reading(file, "episode metadata", TypeError, AttributeError):
         model = _setting(metadata, "intrinsics", "model", "pinhole")
         if model.lower() != "pinhole" or np.any(_setting(metadata, "intrinsics", "distortion", 0)):

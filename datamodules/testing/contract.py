@@ -34,9 +34,7 @@ def rows_of(batches: Iterable[Batch]) -> list[int]:
 
 def _small_steps(make: Make, **options: Any) -> DataModule:
     """A module with about five steps an epoch, and a hook that draws random numbers."""
-    return make(
-        **{"batch_size": max(1, len(make().indices("train")) // 5), "transform": add_noise, **options}
-    )
+    return make(**{"batch_size": max(1, len(make().indices("train")) // 5), "transform": add_noise, **options})
 
 
 def _through_a_file(state: dict[str, Any]) -> dict[str, Any]:
@@ -75,9 +73,7 @@ class DataModuleContract:
     def test_the_split_is_the_same_each_time_and_for_any_seed(self, make: Make) -> None:
         module, other = make(), make(seed=7, batch_size=1)
         _assert_same_split(other, module, "The split is not reproducible")
-        assert np.array_equal(other.groups("train"), module.groups("train")), (
-            "Group keys are not reproducible"
-        )
+        assert np.array_equal(other.groups("train"), module.groups("train")), "Group keys are not reproducible"
 
     def test_each_pass_is_a_new_epoch_over_every_row(self, make: Make) -> None:
         module = _small_steps(make)
@@ -149,16 +145,12 @@ class DataModuleContract:
         list(islice(batches, 2))
         resumed.load_state_dict(_through_a_file(module.state_dict()))
         expected = [*batches, *module.train_dataloader()]
-        assert_same(
-            [*resumed.train_dataloader(), *resumed.train_dataloader()], expected, "The resumed run differs"
-        )
+        assert_same([*resumed.train_dataloader(), *resumed.train_dataloader()], expected, "The resumed run differs")
 
     def test_a_resumed_fit_ends_with_identical_weights(self, make: Make, tmp_path: Path) -> None:
         unbroken, resumed = Probe(), Probe()
         saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
-        quiet_trainer(max_epochs=2, callbacks=saver, enable_checkpointing=True).fit(
-            unbroken, _small_steps(make)
-        )
+        quiet_trainer(max_epochs=2, callbacks=saver, enable_checkpointing=True).fit(unbroken, _small_steps(make))
         quiet_trainer(max_epochs=2).fit(resumed, _small_steps(make), ckpt_path=tmp_path / "step=3.ckpt")
         assert resumed.seen["train"] == unbroken.seen["train"][3:]
         assert torch.equal(resumed.weight, unbroken.weight)
@@ -167,10 +159,7 @@ class DataModuleContract:
         for world in (2, 3):
             shares = [list(make(batch_size=2).train_dataloader().shard(rank, world)) for rank in range(world)]
             assert len({len(batches) for batches in shares}) == 1
-            assert (
-                sorted(row for batches in shares for row in rows_of(batches))
-                == make().indices("train").tolist()
-            )
+            assert sorted(row for batches in shares for row in rows_of(batches)) == make().indices("train").tolist()
 
     def test_evaluation_scores_each_row_once_even_with_fewer_rows_than_ranks(self, make: Make) -> None:
         module = make(batch_size=2)

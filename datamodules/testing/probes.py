@@ -68,7 +68,5 @@ class Probe(LightningModule):
 
 def quiet_trainer(**options: Any) -> Trainer:
     """A Trainer on one CPU that prints and writes nothing, unless `options` say otherwise."""
-    silent = dict.fromkeys(
-        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
+    silent = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     return Trainer(**{"accelerator": "cpu", "devices": 1, "num_sanity_val_steps": 0, **silent, **options})

@@ -46,14 +46,10 @@ class UGCDataModule(DataModule[UGCSource]):
         """
         super().__init__(path, batch_size=batch_size, **common)
         if not isinstance(self.path, list) or len(self.path) != 1:
-            raise ValueError(
-                f"path must be the one root of the release, which has its own splits, not {path!r}."
-            )
+            raise ValueError(f"path must be the one root of the release, which has its own splits, not {path!r}.")
         self.root = Path(self.path[0])
         names = [train_splits] if isinstance(train_splits, str) else train_splits
-        self.train_splits = list(
-            dict.fromkeys(one_of("train_splits", name, ("A_train", "B_train")) for name in names)
-        )
+        self.train_splits = list(dict.fromkeys(one_of("train_splits", name, ("A_train", "B_train")) for name in names))
         self.options = Options(
             one_of("subset", subset, ("paired", "all")),
             packed,
@@ -80,9 +76,7 @@ class UGCDataModule(DataModule[UGCSource]):
     def inputs(self) -> list[Input]:
         """Training needs `A_val`. Any other evaluation split may be absent until its loader is asked for."""
         if not (self.root / "splits").is_dir():
-            raise DataError(
-                f"{self.root}: has no splits folder, so it is not the root of a DRIVE-UGC release."
-            )
+            raise DataError(f"{self.root}: has no splits folder, so it is not the root of a DRIVE-UGC release.")
         sides = dict.fromkeys(self.train_splits, "train")
         sides |= {"A_val": "val"} if self.train_splits or self._has("A_val") else {}
         sides |= {"A_test": "test"} if not sides or self._has("A_test") else {}

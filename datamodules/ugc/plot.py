@@ -20,6 +20,4 @@ def draw(figure: Figure, batch: Batch) -> None:
         layout = "packed" if mask is None else f"{(~mask).sum() / max(1, mask.numel()):.0%} padding (grey)"
         axes.set(ylabel=f"{unit}s", title=f"{counts.sum()} {unit}s, {layout}")
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(
-        xticks=events, xticklabels=batch["label"][: len(events)].tolist(), xlabel="events, by their label"
-    )
+    axes.set(xticks=events, xticklabels=batch["label"][: len(events)].tolist(), xlabel="events, by their label")

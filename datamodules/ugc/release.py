@@ -28,10 +28,7 @@ class ReleaseSplit:
 
     def scan(self, problems: Problems) -> None:
         """Looks for non-finite features, and names the first event with one in each file."""
-        for features, offsets in (
-            (self.posts, self.post_offsets),
-            (self.regions, self.image_offsets * REGIONS),
-        ):
+        for features, offsets in ((self.posts, self.post_offsets), (self.regions, self.image_offsets * REGIONS)):
             for start in range(0, offsets[-1], SCAN_ROWS):
                 chunk = features.array[start : start + SCAN_ROWS]
                 if chunk.dtype == np.float16:  # an exponent of all ones; NumPy's own test is slow on halves
@@ -41,9 +38,7 @@ class ReleaseSplit:
                 if not finite.all():
                     row = start + finite.argmin()
                     event = np.searchsorted(offsets, row, "right") - 1
-                    problems.add(
-                        f"{features.file}: row {row:,}, of event {str(self.ids[event])!r}, is not finite."
-                    )
+                    problems.add(f"{features.file}: row {row:,}, of event {str(self.ids[event])!r}, is not finite.")
                     break
 
 
@@ -52,9 +47,7 @@ def _whole_numbers(where: str, array: np.ndarray) -> np.ndarray:
         array.dtype.kind == "f" and (np.isfinite(array) & (array.round() == array)).all()
     )
     if array.ndim != 1 or not is_whole:
-        raise DataError(
-            f"{where}: must be a list of whole numbers, not {array.dtype} of shape {array.shape}."
-        )
+        raise DataError(f"{where}: must be a list of whole numbers, not {array.dtype} of shape {array.shape}.")
     return array.astype(np.int64)
 
 
@@ -64,16 +57,10 @@ def _events(file: Path) -> list[np.ndarray]:
     arrays = load_npz(file, *names)
     if len({array.shape for array in arrays}) > 1 or arrays[0].ndim != 1:
         shapes = ", ".join(f"{name} {array.shape}" for name, array in zip(names, arrays, strict=True))
-        raise DataError(
-            f"{file}: needs one entry an event in each array, but the lengths disagree: {shapes}."
-        )
+        raise DataError(f"{file}: needs one entry an event in each array, but the lengths disagree: {shapes}.")
     with reading(file, "ids and groups"):
-        ids, groups = (
-            np.char.decode(x, "utf-8") if x.dtype.kind == "S" else x.astype(str) for x in arrays[:2]
-        )
-    labels, paired = (
-        _whole_numbers(f"{file}: {name}", x) for name, x in zip(names[2:], arrays[2:], strict=True)
-    )
+        ids, groups = (np.char.decode(x, "utf-8") if x.dtype.kind == "S" else x.astype(str) for x in arrays[:2])
+    labels, paired = (_whole_numbers(f"{file}: {name}", x) for name, x in zip(names[2:], arrays[2:], strict=True))
     with Problems() as problems:
         if (bad := (labels < 0) | (labels >= MAX_CLASSES)).any():
             problems.add(
@@ -102,9 +89,7 @@ def _features(file: Path, width: int, sizes: tuple[int, ...]) -> Mapped:
 def _offsets(file: Path, count: int | None, features: Mapped) -> np.ndarray:
     offsets, total = _whole_numbers(str(file), load_npy(file)), len(features.array)
     if not len(offsets) or (count is not None and len(offsets) != count + 1):
-        raise DataError(
-            f"{file}: has {len(offsets):,} offsets, and needs one more than there are entries ({count})."
-        )
+        raise DataError(f"{file}: has {len(offsets):,} offsets, and needs one more than there are entries ({count}).")
     if offsets[0] != 0 or offsets[-1] != total:
         raise DataError(
             f"{file}: runs from {offsets[0]:,} to {offsets[-1]:,}, but {features.file.name} has rows 0 to {total:,}."
@@ -118,9 +103,7 @@ def _image_offsets(folder: Path, events: Path, paired: np.ndarray, regions: Mapp
     by_event, by_image = folder / "region_event_offsets.npy", folder / "region_image_offsets.npy"
     offsets, sizes = _offsets(by_event, len(paired), regions), np.diff(_offsets(by_image, None, regions))
     if (bad := sizes != REGIONS).any():
-        raise DataError(
-            f"{by_image}: image {bad.argmax():,} has {sizes[bad.argmax()]} regions, not {REGIONS}."
-        )
+        raise DataError(f"{by_image}: image {bad.argmax():,} has {sizes[bad.argmax()]} regions, not {REGIONS}.")
     if (bad := offsets % REGIONS != 0).any():
         raise DataError(f"{by_event}: event {bad.argmax():,} starts in the middle of an image.")
     if (bad := paired != (np.diff(offsets) > 0)).any():

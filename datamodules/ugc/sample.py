@@ -26,10 +26,7 @@ def write_split(root: Path, name: str, count: int, rng: np.random.Generator) -> 
     text[telling, 64:192] += said[:, None]
     backgrounds = (NOISE * rng.standard_normal((2003, REGION_WIDTH))).astype(np.float16)
     regions = backgrounds[rng.integers(len(backgrounds), size=(image_offsets[-1], REGIONS))]
-    patch = (
-        np.arange(len(regions))[:, None],
-        rng.integers(REGIONS - PATCH, size=(len(regions), 1)) + np.arange(PATCH),
-    )
+    patch = (np.arange(len(regions))[:, None], rng.integers(REGIONS - PATCH, size=(len(regions), 1)) + np.arange(PATCH))
     regions[*patch, :64] += 1
     regions[*patch, 64:192] += np.repeat(shown, images)[:, None, None]
     arrays = {

@@ -32,9 +32,7 @@ class Ragged:
 
     @classmethod
     def of(cls, offsets: Sequence[np.ndarray], events: Sequence[np.ndarray], cap: int | None) -> "Ragged":
-        starts, ends = (
-            np.concatenate([x[e + step] for x, e in zip(offsets, events, strict=True)]) for step in (0, 1)
-        )
+        starts, ends = (np.concatenate([x[e + step] for x, e in zip(offsets, events, strict=True)]) for step in (0, 1))
         return cls(starts, (ends - starts).clip(0, cap))
 
     def gather(
@@ -48,17 +46,14 @@ class Ragged:
         source = arrays[origins[0]] if len(rows) else out
         if packed and (origins == origins[:1]).all() and source.dtype == dtype and source.flags.c_contiguous:
             return source.take(expand_runs(starts, counts), 0, out, "clip"), offsets  # "clip" needs no buffer
-        places, raw = offsets if packed else np.arange(len(rows) + 1) * width, out.view(np.uint8)
-        for origin, start, count, place, end in np.stack(
-            [origins, starts, counts, places[:-1], places[1:]], 1
-        ).tolist():
+        places = offsets[:-1] if packed else np.arange(len(rows)) * width
+        for origin, start, count, place in np.stack([origins, starts, counts, places], 1).tolist():
             out[place : place + count] = arrays[origin][start : start + count]
-            raw[place + count : end] = 0
-        return (
-            (out, offsets)
-            if packed
-            else (out.reshape(len(rows), width, *item), np.arange(width) < counts[:, None])
-        )
+        if packed:
+            return out, offsets
+        mask = np.arange(width) < counts[:, None]
+        out.view(np.uint8)[np.flatnonzero(~mask)] = 0  # as bytes, this is a memset
+        return out.reshape(len(rows), width, *item), mask
 
 
 class UGCSource(Source):
@@ -95,10 +90,7 @@ class UGCSource(Source):
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
         origins, packed = self.origins[rows], self.options.packed
-        batch, layout = (
-            {key: values[rows] for key, values in self._fields.items()},
-            "offsets" if packed else "mask",
-        )
+        batch, layout = ({key: values[rows] for key, values in self._fields.items()}, "offsets" if packed else "mask")
         posts = [split.posts.array for split in self.splits]
         images = [split.regions.array.reshape(-1, REGIONS, REGION_WIDTH) for split in self.splits]
         batch["posts"], batch[f"post_{layout}"] = self._posts.gather(posts, origins, rows, packed)
@@ -106,24 +98,17 @@ class UGCSource(Source):
         return batch
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        labels = {
-            split: np.unique(self._fields["label"][chosen], return_counts=True)
-            for split, chosen in rows.items()
-        }
+        labels = {split: np.unique(self._fields["label"][chosen], return_counts=True) for split, chosen in rows.items()}
         return {
             "subset": self.options.subset,
             "events": {split.name: len(split.ids) for split in self.splits},
             "paired_share": {
-                s.name: int(np.count_nonzero(np.diff(s.image_offsets))) / max(1, len(s.ids))
-                for s in self.splits
+                s.name: int(np.count_nonzero(np.diff(s.image_offsets))) / max(1, len(s.ids)) for s in self.splits
             },
             "posts_per_event": spread(self._posts.counts),
             "images_per_event": spread(self._images.counts),
             "classes": self.num_classes,
-            "labels": {
-                split: {str(y): int(n) for y, n in zip(*found, strict=True)}
-                for split, found in labels.items()
-            },
+            "labels": {split: {str(y): int(n) for y, n in zip(*found, strict=True)} for split, found in labels.items()},
         }
 
     def scan(self) -> None:

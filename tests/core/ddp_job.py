@@ -29,28 +29,17 @@ class Reporter(Probe):
         self.mean.reset()
 
     def on_fit_end(self):
-        (self.folder / f"rank{self.global_rank}.json").write_text(
-            json.dumps(self.seen | {"means": self.means})
-        )
+        (self.folder / f"rank{self.global_rank}.json").write_text(json.dumps(self.seen | {"means": self.means}))
 
 
 def module_for(folder, world):
-    return Numbers(
-        folder / "rows.txt", True, batch_size=GLOBAL_BATCH // world, split_file=folder / "split.json"
-    )
+    return Numbers(folder / "rows.txt", True, batch_size=GLOBAL_BATCH // world, split_file=folder / "split.json")
 
 
 def fit(folder, strategy, devices, nodes=1, checkpoint=None):
-    saver = ModelCheckpoint(
-        folder, "{step}", every_n_train_steps=2, save_top_k=-1, enable_version_counter=False
-    )
+    saver = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_top_k=-1, enable_version_counter=False)
     trainer = quiet_trainer(
-        strategy=strategy,
-        devices=devices,
-        num_nodes=nodes,
-        max_epochs=2,
-        callbacks=saver,
-        enable_checkpointing=True,
+        strategy=strategy, devices=devices, num_nodes=nodes, max_epochs=2, callbacks=saver, enable_checkpointing=True
     )
     trainer.fit(Reporter(folder), module_for(folder, devices * nodes), ckpt_path=checkpoint)
 

@@ -48,9 +48,7 @@ def test_an_edit_that_keeps_size_and_date_still_rebuilds_and_replaces_the_old_en
 
 
 @pytest.mark.parametrize("name", ["bytes.bin", "manifest.json"])
-@pytest.mark.parametrize(
-    "damage", [None, lambda x: x[:-1], lambda x: x.replace(b"6", b"5").replace(b"c", b"d")]
-)
+@pytest.mark.parametrize("damage", [None, lambda x: x[:-1], lambda x: x.replace(b"6", b"5").replace(b"c", b"d")])
 def test_a_damaged_entry_is_rebuilt(job, name, damage):
     job()
     time.sleep(0.02)

@@ -15,10 +15,7 @@ def reports(folder, world):
 
 
 def global_batches(ranks):
-    return [
-        sorted(row for rows, _ in step for row in rows)
-        for step in zip(*(x["train"] for x in ranks), strict=True)
-    ]
+    return [sorted(row for rows, _ in step for row in rows) for step in zip(*(x["train"] for x in ranks), strict=True)]
 
 
 @pytest.fixture
@@ -51,13 +48,7 @@ def test_ddp_spawn_resumes_on_more_ranks_than_there_are_validation_rows(tmp_path
 
 
 def test_torchrun_with_two_nodes(tmp_path, alone):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nnodes=2",
-        "--master-addr=127.0.0.1",
-        "--local-addr=127.0.0.1",
-    ]
+    torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
     torchrun.append(f"--master-port={find_free_network_port()}")
     run_together(*([*torchrun, f"--node-rank={node}", *JOB, tmp_path, "ddp", 1, 2] for node in range(2)))
     assert_like(reports(tmp_path, 2), alone)

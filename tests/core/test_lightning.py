@@ -87,10 +87,7 @@ def test_fit_after_the_learning_rate_finder_starts_at_the_beginning(make, tmp_pa
 
 
 def test_predict_covers_test_in_source_order(make):
-    assert (
-        torch.cat(quiet_trainer().predict(Probe(), make(batch_size=3))).tolist()
-        == make().indices("test").tolist()
-    )
+    assert torch.cat(quiet_trainer().predict(Probe(), make(batch_size=3))).tolist() == make().indices("test").tolist()
 
 
 def test_log_infers_the_batch_size(make):
@@ -112,9 +109,7 @@ def test_the_models_own_transfer_hook_still_runs_on_finished_batches(make):
     assert model.keys == ["index", "key", "noise"]
 
 
-@pytest.mark.parametrize(
-    ("where", "thread"), [("loader", "datamodules"), ("auto", "datamodules"), ("device", "Main")]
-)
+@pytest.mark.parametrize(("where", "thread"), [("loader", "datamodules"), ("auto", "datamodules"), ("device", "Main")])
 def test_the_hook_runs_where_it_was_asked_to(make, where, thread):
     names = set()
 
@@ -134,12 +129,8 @@ def checkpoint_of(module, file):
 
 
 def test_load_from_checkpoint_restores_paths_arguments_and_a_named_transform(make, tmp_path):
-    module = make(
-        transform=add_noise, cache_dir=Path(tmp_path / "cache"), bucket=True, fractions=(0.5, 0.25, 0.25)
-    )
-    loaded = Numbers.load_from_checkpoint(
-        checkpoint_of(module, tmp_path / "a.ckpt"), weights_only=True, split_seed=3
-    )
+    module = make(transform=add_noise, cache_dir=Path(tmp_path / "cache"), bucket=True, fractions=(0.5, 0.25, 0.25))
+    loaded = Numbers.load_from_checkpoint(checkpoint_of(module, tmp_path / "a.ckpt"), weights_only=True, split_seed=3)
     assert loaded.bucket
     assert sides(loaded) == sides(module)
     fresh = make(transform=add_noise, bucket=True, fractions=(0.5, 0.25, 0.25))

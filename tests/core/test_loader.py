@@ -92,9 +92,7 @@ def test_the_built_in_hook_needs_nothing_from_the_cpu(arguments, source):
     module = getattr(datamodules, SOURCES[source])(**arguments(source))
     there, here = (next(iter(module.train_dataloader().to(device))) for device in ("meta", "cpu"))
     assert {x.device.type for _, x in tensors(there)} == {"meta"}
-    assert [(name, x.dtype, x.dim()) for name, x in tensors(there)] == [
-        (n, x.dtype, x.dim()) for n, x in tensors(here)
-    ]
+    assert [(name, x.dtype, x.dim()) for name, x in tensors(there)] == [(n, x.dtype, x.dim()) for n, x in tensors(here)]
 
 
 @needs_cuda
@@ -102,8 +100,7 @@ def test_the_built_in_hook_needs_nothing_from_the_cpu(arguments, source):
 def test_a_gpu_gets_the_same_batch_from_either_side(arguments, source):
     kind = getattr(datamodules, SOURCES[source])
     early, late = (
-        list(kind(**arguments(source), transform_on=x).train_dataloader().to("cuda"))
-        for x in ("loader", "auto")
+        list(kind(**arguments(source), transform_on=x).train_dataloader().to("cuda")) for x in ("loader", "auto")
     )
     torch.testing.assert_close(dict(tensors(late)), dict(tensors(early)))
 
@@ -126,9 +123,7 @@ class TestDatasetAdapter(DataModuleContract):
     @pytest.fixture
     def make(self):
         dataset = TensorDataset(torch.arange(120.0).view(60, 2), torch.arange(60))
-        return lambda **options: DatasetDataModule(
-            dataset, [f"patient {row // 3}" for row in range(60)], **options
-        )
+        return lambda **options: DatasetDataModule(dataset, [f"patient {row // 3}" for row in range(60)], **options)
 
     def test_tuples_become_input_and_target_and_groups_stay_whole(self, make):
         (batch,) = make().val_dataloader()

@@ -30,9 +30,7 @@ def restored(module, state):
 
 
 @given(keys, keys, st.integers(0, 9), st.booleans())
-def test_known_groups_keep_their_side_and_new_ones_take_the_fresh_one(
-    tmp_path_factory, old, new, seed, by_file
-):
+def test_known_groups_keep_their_side_and_new_ones_take_the_fresh_one(tmp_path_factory, old, new, seed, by_file):
     folder = tmp_path_factory.mktemp("growth")
     options = {"split_file": folder / "split.json"} if by_file else {}
     first = Numbers(write(folder / "old.txt", old), **options)
@@ -48,14 +46,8 @@ def test_known_groups_keep_their_side_and_new_ones_take_the_fresh_one(
 
 @pytest.mark.parametrize("stage", ["fit", "validate", "test"])
 @pytest.mark.parametrize("weights_only", [False, True])
-def test_the_trainer_never_scores_a_group_that_the_checkpoint_trained_on(
-    tmp_path, caplog, stage, weights_only
-):
-    first, trainer, model = (
-        Numbers(write(tmp_path / "a.txt", range(1, 100))),
-        quiet_trainer(max_epochs=1),
-        Probe(),
-    )
+def test_the_trainer_never_scores_a_group_that_the_checkpoint_trained_on(tmp_path, caplog, stage, weights_only):
+    first, trainer, model = (Numbers(write(tmp_path / "a.txt", range(1, 100))), quiet_trainer(max_epochs=1), Probe())
     trainer.fit(Probe(), first)
     trainer.save_checkpoint(tmp_path / "a.ckpt", weights_only=weights_only and stage != "fit")
     grown = Numbers(write(tmp_path / "a.txt", range(103)))
@@ -81,18 +73,14 @@ def test_a_trained_group_in_a_given_test_split_is_handled_by_on_overlap(tmp_path
 
 def test_one_split_file_serves_every_fold(tmp_path):
     file = write(tmp_path / "a.txt", range(30))
-    folds = [
-        sides(Numbers(file, folds=3, fold=fold, split_file=tmp_path / "split.json")) for fold in range(3)
-    ]
+    folds = [sides(Numbers(file, folds=3, fold=fold, split_file=tmp_path / "split.json")) for fold in range(3)]
     assert len({key for fold in folds for key in fold["val"]}) == 27
 
 
 def test_racing_writers_lose_no_group(tmp_path):
     files = [write(tmp_path / f"{n}.txt", range(10 * n, 10 * n + 20)) for n in range(6)]
     with ThreadPoolExecutor(6) as pool:
-        found = list(
-            pool.map(lambda file: side_of(Numbers(file, split_file=tmp_path / "out/split.json")), files)
-        )
+        found = list(pool.map(lambda file: side_of(Numbers(file, split_file=tmp_path / "out/split.json")), files))
     stored = json.loads((tmp_path / "out/split.json").read_text())
     assert all(key in stored[split] for module in found for key, split in module.items())
     assert [file.name for file in (tmp_path / "out").iterdir()] == ["split.json"]
@@ -143,9 +131,7 @@ VERSION_1 = {"train": [0, 1, 2, 7, 8, 9, 10], "val": [4, 6], "test": [3, 5, 11]}
 
 def test_a_version_1_split_file_opens(tmp_path):
     file = Path(shutil.copy(STORED / "split-v1.json", tmp_path))
-    file.write_text(
-        file.read_text(), encoding="utf-8-sig", newline="\r\n"
-    )  # as an editor on Windows saves it
+    file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")  # as an editor on Windows saves it
     assert sides(Numbers(write(tmp_path / "a.txt", range(12)), split_file=file)) == VERSION_1
 
 

@@ -17,9 +17,7 @@ class Scheduled(Probe):
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
         assert self.trainer.estimated_stepping_batches > 0
-        by_step, by_epoch = (
-            torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma) for gamma in (0.97, 0.8)
-        )
+        by_step, by_epoch = (torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma) for gamma in (0.97, 0.8))
         return [optimizer], [{"scheduler": by_step, "interval": "step"}, by_epoch]
 
 
@@ -33,9 +31,7 @@ class SaveEverywhere(Callback):
             trainer.save_checkpoint(file, weights_only=False)
             self.saved.append((file, len(model.seen["train"])))
 
-    on_train_batch_start = on_train_batch_end = on_validation_end = on_train_epoch_start = (
-        on_train_epoch_end
-    ) = save
+    on_train_batch_start = on_train_batch_end = on_validation_end = on_train_epoch_start = on_train_epoch_end = save
 
 
 @pytest.fixture
@@ -108,9 +104,7 @@ def test_validation_and_logged_steps_carry_on_as_in_an_unbroken_run(make, tmp_pa
             self.events = []
 
         def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
-            self.events.append(
-                (trainer.current_epoch, batch_idx, trainer.fit_loop.epoch_loop._batches_that_stepped)
-            )
+            self.events.append((trainer.current_epoch, batch_idx, trainer.fit_loop.epoch_loop._batches_that_stepped))
 
         def on_validation_end(self, trainer, model):
             self.events.append(("val", trainer.global_step))
@@ -147,9 +141,7 @@ def test_a_loader_handed_to_the_trainer_resumes_too(make, tmp_path):
     unbroken = fit(make().train_dataloader(), max_epochs=2, callbacks=saver, limit_val_batches=0)
     for done in (2, 5, 7):
         file = next(file for file, seen in saver.saved if seen == done)
-        assert_continues(
-            fit(make().train_dataloader(), file, max_epochs=2, limit_val_batches=0), unbroken, done
-        )
+        assert_continues(fit(make().train_dataloader(), file, max_epochs=2, limit_val_batches=0), unbroken, done)
 
 
 KILLED = """

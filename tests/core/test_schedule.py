@@ -12,9 +12,7 @@ counts, sizes, worlds = st.integers(1, 90), st.integers(1, 6), st.integers(1, 4)
 
 def steps(schedule, position=Position()):  # noqa: B008
     order = schedule.order(position)
-    return [
-        order[a + schedule.rank : b : schedule.world].tolist() for a, b in pairwise(schedule.edges(position))
-    ]
+    return [order[a + schedule.rank : b : schedule.world].tolist() for a, b in pairwise(schedule.edges(position))]
 
 
 def training(count, size, rank=0, world=1, bucket=False):
@@ -72,17 +70,12 @@ def test_random_numbers_depend_on_seed_epoch_row_and_stream_alone():
         return Context("train", epoch, seed, np.array(rows)).random_array(3, stream=stream)
 
     assert np.array_equal(draw()[1], draw(rows=[9])[0])
-    assert (
-        len({x for other in (draw(), draw(1), draw(epoch=1), draw(stream="b")) for x in other.ravel()}) == 24
-    )
+    assert len({x for other in (draw(), draw(1), draw(epoch=1), draw(stream="b")) for x in other.ravel()}) == 24
 
 
 def test_random_numbers_are_uniform_and_uncorrelated():
     context = Context("train", 0, 0, np.arange(50_000))
     uniform, normal = context.random_array(2), context.normal()
     assert np.allclose(np.histogram(uniform, 10, (0, 1))[0], 10_000, rtol=0.04)
-    assert (
-        np.abs(np.corrcoef([uniform[1:, 0], uniform[1:, 1], uniform[:-1, 0], normal[1:]]) - np.eye(4)).max()
-        < 0.02
-    )
+    assert np.abs(np.corrcoef([uniform[1:, 0], uniform[1:, 1], uniform[:-1, 0], normal[1:]]) - np.eye(4)).max() < 0.02
     assert abs(normal.std() - 1) < 0.02

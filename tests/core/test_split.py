@@ -7,18 +7,12 @@ from datamodules import DataError
 from datamodules.core.split import split_groups
 from tests.core.numbers import Numbers, sides, write
 
-shares = (
-    st.tuples(*[st.integers(0, 10)] * 3).filter(any).map(lambda parts: tuple(p / sum(parts) for p in parts))
-)
+shares = st.tuples(*[st.integers(0, 10)] * 3).filter(any).map(lambda parts: tuple(p / sum(parts) for p in parts))
 
 
 @pytest.mark.parametrize(
     ("seed", "val", "test"),
-    [
-        (0x5911_7000, [13, 14, 17], [6, 19, 24]),
-        (0, [9, 22, 27], [1, 15, 24]),
-        (12345, [2, 16, 25], [13, 21, 29]),
-    ],
+    [(0x5911_7000, [13, 14, 17], [6, 19, 24]), (0, [9, 22, 27], [1, 15, 24]), (12345, [2, 16, 25], [13, 21, 29])],
 )
 def test_membership_is_pinned_against_numpy_upgrades(tmp_path, seed, val, test):
     found = sides(Numbers(write(tmp_path / "a.txt", range(30)), split_seed=seed))
@@ -26,14 +20,7 @@ def test_membership_is_pinned_against_numpy_upgrades(tmp_path, seed, val, test):
 
 
 def test_fold_membership_is_pinned_against_numpy_upgrades(tmp_path):
-    assert sides(Numbers(write(tmp_path / "a.txt", range(30)), folds=5, fold=1))["val"] == [
-        1,
-        2,
-        10,
-        14,
-        21,
-        26,
-    ]
+    assert sides(Numbers(write(tmp_path / "a.txt", range(30)), folds=5, fold=1))["val"] == [1, 2, 10, 14, 21, 26]
 
 
 @given(st.lists(st.integers(0, 40), min_size=3).filter(lambda keys: len(set(keys)) > 2), shares, st.randoms())
@@ -50,9 +37,7 @@ def test_splits_are_disjoint_complete_and_independent_of_row_and_file_order(tmp_
 
 
 @given(st.integers(3, 500), shares, st.integers(0, 2**32))
-def test_membership_equals_the_reference_whenever_that_fills_the_wanted_splits(
-    reference, count, fractions, seed
-):
+def test_membership_equals_the_reference_whenever_that_fills_the_wanted_splits(reference, count, fractions, seed):
     masks = reference("drop7").split_by_origin({"gameSeed": np.arange(count)}, fractions, seed)
     ours = split_groups(count, fractions, seed)
     if [mask.any() for mask in masks] == [share > 0 for share in fractions]:
@@ -80,10 +65,7 @@ def test_too_few_groups_is_an_error_that_says_what_to_pass(tmp_path):
 @pytest.mark.parametrize(
     "bad",
     [
-        *(
-            {"fractions": x}
-            for x in [(0.8, 0.1, 0), (80, 10, 10), (0.8, -0.1, 0.3), (0.5, 0.5), (np.nan, 0, 1), "abc"]
-        ),
+        *({"fractions": x} for x in [(0.8, 0.1, 0), (80, 10, 10), (0.8, -0.1, 0.3), (0.5, 0.5), (np.nan, 0, 1), "abc"]),
         *({"batch_size": x} for x in [0, 1.5, True]),
         {"folds": 3},
         {"folds": 3, "fold": 3},
@@ -110,9 +92,7 @@ def overlapping(tmp_path):
 
 
 def test_overlap_between_given_splits_is_an_error_that_names_them(overlapping):
-    with pytest.raises(
-        DataError, match=r"train and val share 1 group.*3.*train\.txt and .*val\.txt"
-    ) as caught:
+    with pytest.raises(DataError, match=r"train and val share 1 group.*3.*train\.txt and .*val\.txt") as caught:
         Numbers(overlapping).setup()
     assert len(caught.value.problems) == 3
 
@@ -137,9 +117,6 @@ def test_folders_and_globs_are_read_in_numeric_order_without_stray_files(tmp_pat
         write(tmp_path / name, [name.split(".")[0]])
     (tmp_path / "._1.txt").write_bytes(b"\0\5")
     assert Numbers(tmp_path).source.groups.tolist() == [1, 2, 10]
-    assert Numbers([tmp_path / "1*", tmp_path / "1.txt"], fractions=(1, 0, 0)).source.groups.tolist() == [
-        1,
-        10,
-    ]
+    assert Numbers([tmp_path / "1*", tmp_path / "1.txt"], fractions=(1, 0, 0)).source.groups.tolist() == [1, 10]
     with pytest.raises(DataError, match=r"absent\*: no such file"):
         Numbers(tmp_path / "absent*").setup()

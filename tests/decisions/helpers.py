@@ -29,15 +29,11 @@ def write_encoder(folder):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        BertModel(
-            BertConfig(vocab_size=len(tokenizer), max_position_embeddings=512, **sizes)
-        ).save_pretrained(folder)
+        BertModel(BertConfig(vocab_size=len(tokenizer), max_position_embeddings=512, **sizes)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
 
 def write_rows(file, rows):
-    file.write_text(
-        "".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows), encoding="utf-8"
-    )
+    file.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows), encoding="utf-8")
     return file

@@ -17,9 +17,7 @@ rows = st.fixed_dictionaries(
     {
         "state": texts | st.dictionaries(texts, st.integers() | texts, max_size=2),
         "question": texts,
-        "options": st.lists(texts, min_size=2, max_size=20).map(
-            lambda xs: [f"{n} {x}" for n, x in enumerate(xs)]
-        ),
+        "options": st.lists(texts, min_size=2, max_size=20).map(lambda xs: [f"{n} {x}" for n, x in enumerate(xs)]),
         "type": st.sampled_from(["choice", "score"]),
     }
 )
@@ -50,9 +48,7 @@ def test_layas_own_ids_are_reproduced_from_flat_rows_and_from_criteria(real):
         pytest.skip("needs the Hugging Face hub")
     for line in (real / "decisions/laya_golden_modernbert.jsonl").read_text(encoding="utf-8").splitlines():
         row = json.loads(line)
-        spec = {key: row.get(key) for key in ("type", "criteria", "labels")} | {
-            "instructions": row["question"]
-        }
+        spec = {key: row.get(key) for key in ("type", "criteria", "labels")} | {"instructions": row["question"]}
         (rendered,) = encoder.encode_record({"state": row["state"], "questions": {"q": spec}}, "laya")
         assert rendered == encoder(row)
         assert (rendered.ids, rendered.markers) == (row["input_ids"], row["markers"])
@@ -60,9 +56,7 @@ def test_layas_own_ids_are_reproduced_from_flat_rows_and_from_criteria(real):
 
 def whole_word_tokenizer():
     """Its vocabulary reaches the special tokens from plain text, whatever the tokenizer is told."""
-    backend = Tokenizer(
-        models.WordLevel({x: n for n, x in enumerate([*SPECIAL.values(), *"abc[]"])}, "[UNK]")
-    )
+    backend = Tokenizer(models.WordLevel({x: n for n, x in enumerate([*SPECIAL.values(), *"abc[]"])}, "[UNK]"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=512, **SPECIAL)
 
@@ -73,12 +67,7 @@ def test_special_tokens_in_text_stay_text_and_the_tokenizer_is_unchanged(tokeniz
     encoder(ROW)
     row = ROW | {"state": "a [SEP] [CLS] [PAD] [MASK]", "question": "[SEP]", "_encoded": {"ids": [1]}}
     ids = pickle.loads(pickle.dumps(encoder))(row).ids
-    assert [ids.count(token) for token in (encoder.cls, encoder.sep, encoder.mask, encoder.pad)] == [
-        1,
-        3,
-        3,
-        0,
-    ]
+    assert [ids.count(token) for token in (encoder.cls, encoder.sep, encoder.mask, encoder.pad)] == [1, 3, 3, 0]
     assert tokenizer.convert_tokens_to_ids("[") in ids
     assert tokenizer("[SEP]", add_special_tokens=False)["input_ids"] == [encoder.sep]
 

@@ -17,9 +17,7 @@ TOKENIZER = make_tokenizer(model_max_length=512)
 class TestContract(DataModuleContract):
     @pytest.fixture
     def make(self, sample):
-        return lambda **options: DecisionsDataModule(
-            sample("decisions"), TOKENIZER, shuffle_options=True, **options
-        )
+        return lambda **options: DecisionsDataModule(sample("decisions"), TOKENIZER, shuffle_options=True, **options)
 
 
 @pytest.fixture
@@ -123,9 +121,7 @@ def test_files_that_cannot_be_text_rows_are_refused(make, tmp_path, monkeypatch)
         make(["# nothing"]).setup()
     module = make([ROW])
     for encoding in ("utf-16", "latin-1"):
-        (tmp_path / "rows.jsonl").write_text(
-            json.dumps(ROW | {"state": "café"}, ensure_ascii=False), encoding=encoding
-        )
+        (tmp_path / "rows.jsonl").write_text(json.dumps(ROW | {"state": "café"}, ensure_ascii=False), encoding=encoding)
         with pytest.raises(DataError, match="line 1: is not UTF-8"):
             module.setup()
     monkeypatch.setattr(jsonl, "MAX_LINE", 50)
@@ -164,9 +160,9 @@ def test_truncation_is_flagged_and_logged_from_a_warm_cache_too(make, caplog):
 
 def test_the_cache_follows_the_tokenizers_content_and_not_its_use(make, tmp_path):
     def ids(tokenizer):
-        return next(
-            iter(DecisionsDataModule(path, tokenizer, 300, cache_dir=tmp_path / "c").test_dataloader())
-        )["input_ids"]
+        return next(iter(DecisionsDataModule(path, tokenizer, 300, cache_dir=tmp_path / "c").test_dataloader()))[
+            "input_ids"
+        ]
 
     path, used = make([ROW]).path, make_tokenizer()
     used("a b", truncation=True, max_length=1)
@@ -184,10 +180,7 @@ def test_chunks_and_files_join_without_a_seam(make, tmp_path, monkeypatch):
 
 
 def test_bucketing_leaves_little_padding_and_does_not_sort_the_epoch(make):
-    rows = [
-        ROW | {"state": "a " * min(450, 60 + int(n))}
-        for n in np.random.default_rng(0).lognormal(4, 0.8, 2000)
-    ]
+    rows = [ROW | {"state": "a " * min(450, 60 + int(n))} for n in np.random.default_rng(0).lognormal(4, 0.8, 2000)]
     padding = {}
     for bucket in (False, True):
         module = make(rows, "train", bucket_by_length=bucket, batch_size=16, fractions=(1, 0, 0))
@@ -198,11 +191,7 @@ def test_bucketing_leaves_little_padding_and_does_not_sort_the_epoch(make):
 
 
 @settings(max_examples=20)
-@given(
-    st.lists(
-        st.tuples(st.lists(st.integers(0, 9), min_size=2, max_size=6), st.booleans()), min_size=1, max_size=5
-    )
-)
+@given(st.lists(st.tuples(st.lists(st.integers(0, 9), min_size=2, max_size=6), st.booleans()), min_size=1, max_size=5))
 def test_shuffled_options_equal_encoding_the_reordered_row(tmp_path_factory, shapes):
     rows = [
         ROW
@@ -226,6 +215,4 @@ def test_shuffled_options_equal_encoding_the_reordered_row(tmp_path_factory, sha
             assert order[batch["labels"][at]] == row["target"]
             assert order == batch["option_order"][at][real].tolist()
             orders.add((index, *order))
-    assert [sum(order[0] == n for order in orders) > 1 for n in range(len(rows))] == [
-        choice for _, choice in shapes
-    ]
+    assert [sum(order[0] == n for order in orders) > 1 for n in range(len(rows))] == [choice for _, choice in shapes]

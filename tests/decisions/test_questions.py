@@ -7,9 +7,7 @@ from datamodules.decisions.questions import questions_in
 
 def one(spec, rendering="julia", **answers):
     answers = {field: {"q": answer} for field, answer in answers.items()}
-    (question,) = questions_in(
-        {"state": "", "questions": {"q": {"instructions": "?", **spec}}, **answers}, rendering
-    )
+    (question,) = questions_in({"state": "", "questions": {"q": {"instructions": "?", **spec}}, **answers}, rendering)
     return question
 
 
@@ -25,11 +23,7 @@ NOUL = {"type": "noul"}
         ({"criteria": ["a", "b"]}, ["a", "b"], ["a", "b"]),
         ({"criteria": {"a": None, "b": {"k": "é"}}}, None, ["a", 'b: {"k": "é"}']),
         (SCORE, ["low", "mid", "high"], ["level 0: low", "level 1: mid", "level 2: high"]),
-        (
-            NOUL,
-            ["false", "true"],
-            ["false: no, the statement does not hold", "true: yes, the statement holds"],
-        ),
+        (NOUL, ["false", "true"], ["false: no, the statement does not hold", "true: yes, the statement holds"]),
         (
             NOUL | {"criteria": {"true": "y", "false": "n"}, "labels": {"true": "A", "false": "B"}},
             ["n", "y"],
@@ -84,11 +78,5 @@ def test_a_bad_question_is_named(spec, answers, cause):
 
 
 def test_fields_may_be_json_strings():
-    record = {
-        "state": {"k": 1},
-        "questions": {"q": CHOICE | {"instructions": "?"}},
-        "gold": {"q": {"label": "b"}},
-    }
-    assert questions_in({key: json.dumps(x) for key, x in record.items()}, "laya") == questions_in(
-        record, "laya"
-    )
+    record = {"state": {"k": 1}, "questions": {"q": CHOICE | {"instructions": "?"}}, "gold": {"q": {"label": "b"}}}
+    assert questions_in({key: json.dumps(x) for key, x in record.items()}, "laya") == questions_in(record, "laya")

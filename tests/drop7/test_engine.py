@@ -21,7 +21,5 @@ def test_the_engine_replays_real_games_byte_for_byte(real):
     for game in np.split(records, np.flatnonzero(records["moveIndex"] == 0)[1:]):
         moves = game[["chosenColumn", "explored"]].tolist()
         seed, depth = int(game["gameSeed"][0]), game["behaviorDepth"][0]
-        replayed.append(
-            record_game(seed, lambda state, moves=moves: moves[state.move], len(game), depth).tobytes()
-        )
+        replayed.append(record_game(seed, lambda state, moves=moves: moves[state.move], len(game), depth).tobytes())
     assert b"".join(replayed) == (real / "drop7/games.states").read_bytes()

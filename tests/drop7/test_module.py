@@ -53,9 +53,7 @@ def test_targets_equal_the_reference_over_the_whole_range(reference, records, mo
         clears,
         censored,
     )
-    assert_equal_to_reference(
-        reference("drop7"), expand_records(torch.from_numpy(row.view(np.uint8)[None])), row
-    )
+    assert_equal_to_reference(reference("drop7"), expand_records(torch.from_numpy(row.view(np.uint8)[None])), row)
 
 
 def test_mirroring_is_drawn_per_row_and_moves_the_columns_with_the_board(sample):

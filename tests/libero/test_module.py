@@ -23,9 +23,7 @@ class TestContract(DataModuleContract):
 
 
 def everything(path, **options):
-    (batch,) = LiberoDataModule(
-        {"test": path}, batch_size=10_000, **{"image_size": 8, **options}
-    ).test_dataloader()
+    (batch,) = LiberoDataModule({"test": path}, batch_size=10_000, **{"image_size": 8, **options}).test_dataloader()
     return batch
 
 
@@ -143,16 +141,12 @@ def test_every_task_is_in_every_split_and_tasks_can_be_chosen(sample):
 def test_numeric_order_jpeg_and_stray_files(demo, tmp_path):
     expected = everything(demo, image_size=96)
     for file in sorted((demo / "frames").iterdir()):
-        cv2.imwrite(
-            str(demo / f"frames/{int(file.stem)}.JPG"), cv2.imread(str(file)), [cv2.IMWRITE_JPEG_QUALITY, 100]
-        )
+        cv2.imwrite(str(demo / f"frames/{int(file.stem)}.JPG"), cv2.imread(str(file)), [cv2.IMWRITE_JPEG_QUALITY, 100])
         file.unlink()
     for stray in ("._000000.png", "Thumbs.db", "preview.png"):
         (demo / "frames" / stray).write_bytes(b"\0")
     for name, shift in (("demo_10", 2), ("demo_2", 1), ("demo_0_backup", 9)):
-        np.save(
-            shutil.copytree(demo, demo.with_name(name)) / "eef_pos.npy", np.load(demo / "eef_pos.npy") + shift
-        )
+        np.save(shutil.copytree(demo, demo.with_name(name)) / "eef_pos.npy", np.load(demo / "eef_pos.npy") + shift)
     batch = everything(tmp_path, image_size=96)
     shifts = batch["current_eef_world"] - expected["current_eef_world"].repeat(3, 1)
     assert torch.equal(shifts[:, 0].round().long(), batch["demo_idx"])
@@ -174,9 +168,7 @@ def test_the_cache_is_no_larger_than_the_native_frames_and_follows_an_edit(demo,
     (file,) = (tmp_path / "cache").glob("*/*.bin")
     assert file.stat().st_size == len(list((demo / "frames").iterdir())) * 96 * 96 * 3
     cv2.imwrite(str(demo / "frames/000001.png"), np.zeros((96, 96), np.uint8))
-    changed = (
-        (everything(demo, image_size=128, cache_dir=tmp_path / "cache")["rgb"] != before).flatten(1).any(1)
-    )
+    changed = (everything(demo, image_size=128, cache_dir=tmp_path / "cache")["rgb"] != before).flatten(1).any(1)
     assert changed.nonzero().tolist() == [[1]]
 
 
@@ -260,9 +252,7 @@ def test_damaged_hdf5_is_named(tmp_path):
     with h5py.File(file := write_hdf5(tmp_path / "a.hdf5"), "r+") as content:
         del content["data/demo_2/actions"]
         content["data/demo_10/obs/ee_pos"][3] = np.inf
-    with pytest.raises(
-        DataError, match=r"(?s)a\.hdf5: /data/demo_2/actions: is missing.*demo_10/obs/ee_pos: row 3"
-    ):
+    with pytest.raises(DataError, match=r"(?s)a\.hdf5: /data/demo_2/actions: is missing.*demo_10/obs/ee_pos: row 3"):
         everything(file)
     file.write_bytes(file.read_bytes()[:900])
     with pytest.raises(DataError, match=r"a\.hdf5: cannot be read"):

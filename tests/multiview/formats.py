@@ -24,9 +24,7 @@ class Shot:
 
 def shoot(frames=13, start=0.0):
     K, angles = pinhole(30, 28, 15, 12.25), start + 0.05 * np.arange(frames)
-    poses = np.stack(
-        [look_at(np.array([2.5 * np.cos(a), 2.5 * np.sin(a), 1.2]), np.zeros(3)) for a in angles]
-    )
+    poses = np.stack([look_at(np.array([2.5 * np.cos(a), 2.5 * np.sin(a), 1.2]), np.zeros(3)) for a in angles])
     rgb, depth = map(np.stack, zip(*(render(BALLS, K, pose, SIZE) for pose in poses), strict=True))
     return Shot(rgb, (1000 * depth).round().astype(np.uint16), poses, K)
 
@@ -73,11 +71,7 @@ def write_nerf(folder, shot):
         save(folder / f"depths/{frame}.png", shot.millimetres[frame])
         matrix = (pose * [1, -1, -1, 1]).tolist()
         frames.append(
-            {
-                "file_path": f"images/{frame}.png",
-                "depth_file_path": f"depths/{frame}.png",
-                "transform_matrix": matrix,
-            }
+            {"file_path": f"images/{frame}.png", "depth_file_path": f"depths/{frame}.png", "transform_matrix": matrix}
         )
     K = shot.K
     camera = {
@@ -103,8 +97,6 @@ def write_tum(folder, shot):
         lists["groundtruth"].append(
             " ".join(map(str, [time - 0.003, *pose[:3, 3], *Rotation.from_matrix(pose[:3, :3]).as_quat()]))
         )
-    for name, lines in (
-        lists | {"calibration": [" ".join(map(str, shot.K[[0, 1, 0, 1], [0, 1, 2, 2]]))]}
-    ).items():
+    for name, lines in (lists | {"calibration": [" ".join(map(str, shot.K[[0, 1, 0, 1], [0, 1, 2, 2]]))]}).items():
         (folder / f"{name}.txt").write_text("\n".join(lines) + "\n")
     return folder

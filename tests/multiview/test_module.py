@@ -39,9 +39,7 @@ def test_training_reaches_every_start_and_evaluation_windows_are_fixed(tmp_path)
 
 def test_dropped_frames_are_never_decoded(tmp_path, monkeypatch):
     read, names = tracks.read_image, []
-    monkeypatch.setattr(
-        tracks, "read_image", lambda file: names.append(file.rpartition("/")[2]) or read(file)
-    )
+    monkeypatch.setattr(tracks, "read_image", lambda file: names.append(file.rpartition("/")[2]) or read(file))
     clip(write_nerf(tmp_path, shoot()), num_frames=5, frame_stride=3, cache_frames=False)
     assert names == [f"{frame}.png" for frame in (0, 3, 6, 9, 12)]
 
@@ -51,9 +49,7 @@ def test_colour_travels_as_uint8_and_depth_as_stored(sample):
     compact = module.source.read(np.arange(2), type("Context", (), {"training": False}))
     assert {block.dtype for block in compact["rgb"]} == {torch.uint8}
     assert {block.dtype for block in compact["depth"]} == {torch.uint16}
-    chosen, every = (
-        clip(sample("multiview") / "scene_0", cameras=cameras) for cameras in (["right", 0], None)
-    )
+    chosen, every = (clip(sample("multiview") / "scene_0", cameras=cameras) for cameras in (["right", 0], None))
     assert_same([chosen["rgb"], chosen["cams"]], [every["rgb"][:, :, [2, 0]], every["cams"][:, :, [2, 0]]])
 
 
@@ -62,9 +58,7 @@ def test_anchoring_comes_after_windowing_in_float64_and_passes_over_invalid_pose
     far.poses[:, :3, 3] += 5e6
     far.poses[5] = -np.inf
     batch = clip(write_nerf(tmp_path, far), num_frames=5, reference_camera=0)
-    expected = np.stack(
-        [np.linalg.inv(near.poses[0]) @ near.poses[:5], np.linalg.inv(near.poses[6]) @ near.poses[5:]]
-    )
+    expected = np.stack([np.linalg.inv(near.poses[0]) @ near.poses[:5], np.linalg.inv(near.poses[6]) @ near.poses[5:]])
     expected[1, 0] = np.eye(4)
     assert np.allclose(batch["cams"].Tcw[:, :, 0], expected, atol=1e-6)
     assert (~batch["pose_valid"]).nonzero().tolist() == [[1, 0, 0]]
@@ -82,9 +76,7 @@ def test_each_dataset_has_its_own_settings(tmp_path):
     write_tum(tmp_path / "b/scene", shoot(9, 1))
     own = {"frame_stride": 2, "clip_depth": 2.0, "scale_depth": 3.0, "reference_camera": 0}
     both = clip([tmp_path / "a", tmp_path / "b"], num_frames=5, overrides={str(tmp_path / "b"): own})
-    for row, alone in enumerate(
-        [clip(tmp_path / "a", num_frames=5), clip(tmp_path / "b", num_frames=5, **own)]
-    ):
+    for row, alone in enumerate([clip(tmp_path / "a", num_frames=5), clip(tmp_path / "b", num_frames=5, **own)]):
         for key in ("rgb", "depth", "cams", "fps", "frame_indices"):
             assert_same(both[key][row], alone[key][0], key)
     assert both["depth"][1].max() == 6

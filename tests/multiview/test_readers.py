@@ -24,10 +24,7 @@ def assert_close(actual, expected):
 
 def warp_error(batch, a, b, views=(0, 0)):
     """The median difference between frame b's depth and that of frame a's points seen from b."""
-    (source, target), depth = (
-        (batch["cams"][0, t, v] for t, v in zip((a, b), views, strict=True)),
-        batch["depth"][0],
-    )
+    (source, target), depth = ((batch["cams"][0, t, v] for t, v in zip((a, b), views, strict=True)), batch["depth"][0])
     pixels, z = target.project(source.unproject(depth[a, views[0]]))
     x, y = pixels.round().long().unbind(-1)
     inside = (depth[a, views[0], 0] > 0) & (x >= 0) & (y >= 0) & (x < target.hw[1]) & (y < target.hw[0])
@@ -79,14 +76,9 @@ def test_video_frames_go_with_their_poses(tmp_path, cache_frames):
     shot = shoot(90)
     shot.rgb[:] = 20 + 2 * np.arange(90)[:, None, None, None]
     shot.rgb[1::2, :, :, 0] = 255
-    batch = clip(
-        write_unified(tmp_path, shot, video=True), num_frames=5, frame_stride=11, cache_frames=cache_frames
-    )
+    batch = clip(write_unified(tmp_path, shot, video=True), num_frames=5, frame_stride=11, cache_frames=cache_frames)
     frames = batch["frame_indices"].flatten()
-    assert (
-        np.abs(255 * batch["rgb"].mean((2, 4, 5)).flatten(0, 1).numpy() - shot.rgb[frames].mean((1, 2))).max()
-        < 9
-    )
+    assert np.abs(255 * batch["rgb"].mean((2, 4, 5)).flatten(0, 1).numpy() - shot.rgb[frames].mean((1, 2))).max() < 9
     assert np.allclose(batch["cams"].Tcw.flatten(0, 2), shot.poses[frames], atol=1e-6)
 
 
@@ -139,14 +131,9 @@ def test_lens_distortion_is_removed(tmp_path, fisheye):
     point, zero, lens = np.array([[[0.4, 0.3, 1.0]]]), np.zeros(3), np.array([-0.6, 0.1, 0, 0])
     x, y = (cv2.fisheye if fisheye else cv2).projectPoints(point, zero, zero, SHOT.K, lens)[0].ravel()
     rows, columns = np.indices(SIZE)
-    save(
-        tmp_path / "images/0.png",
-        (255 * np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / 2)).astype(np.uint8),
-    )
+    save(tmp_path / "images/0.png", (255 * np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / 2)).astype(np.uint8))
     clip(tmp_path)  # cached without the lens, which must not survive the edit
-    edit_json(
-        tmp_path / "transforms.json", k1=-0.6, k2=0.1, camera_model="OPENCV_FISHEYE" if fisheye else "OPENCV"
-    )
+    edit_json(tmp_path / "transforms.json", k1=-0.6, k2=0.1, camera_model="OPENCV_FISHEYE" if fisheye else "OPENCV")
     found = np.unravel_index(clip(tmp_path)["rgb"][0, 0, 0, 0].argmax().item(), SIZE)[::-1]
     straight = (SHOT.K @ point.ravel())[:2]
     assert np.abs(found - straight).max() < 0.8 < np.abs([x, y] - straight).max()
@@ -172,23 +159,11 @@ def test_listed_frames_with_no_image_can_be_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("write", "damage", "cause"),
     [
-        (
-            write_nerf,
-            lambda x: (x / "images/1.png").unlink(),
-            "transforms.json: lists images/1.png.*skip_missing",
-        ),
+        (write_nerf, lambda x: (x / "images/1.png").unlink(), "transforms.json: lists images/1.png.*skip_missing"),
         (write_nerf, lambda x: (x / "depths/1.png").unlink(), "depths/1.png: is missing"),
         (write_nerf, lambda x: save(x / "depths/1.png", SHOT.rgb[0]), "depths/1.png: .*one channel"),
-        (
-            write_nerf,
-            lambda x: (x / "transforms.json").write_text("[" * 99_999),
-            "transforms.json: cannot be read",
-        ),
-        (
-            write_nerf,
-            lambda x: edit_json(x / "transforms.json", frames=[{}]),
-            "transforms.json: frame 0 needs",
-        ),
+        (write_nerf, lambda x: (x / "transforms.json").write_text("[" * 99_999), "transforms.json: cannot be read"),
+        (write_nerf, lambda x: edit_json(x / "transforms.json", frames=[{}]), "transforms.json: frame 0 needs"),
         (write_nerf, lambda x: edit_json(x / "transforms.json", fl_x="wide"), "transforms.json: .*'wide'"),
         (
             write_nerf,
@@ -197,11 +172,7 @@ def test_listed_frames_with_no_image_can_be_skipped(tmp_path):
         ),
         (write_tum, lambda x: (x / "groundtruth.txt").write_text("#\n1 2 3"), "groundtruth.txt: line 2"),
         (write_tum, lambda x: (x / "rgb/3.png").unlink(), "rgb/3.png: is missing"),
-        (
-            write_unified,
-            lambda x: (x / "lowdim/0000000000.pkl").touch(),
-            "lowdim/0000000000.pkl: is a pickle",
-        ),
+        (write_unified, lambda x: (x / "lowdim/0000000000.pkl").touch(), "lowdim/0000000000.pkl: is a pickle"),
         (
             write_unified,
             lambda x: np.savez(x / "lowdim/cam/0000000002.npz", intrinsics=[{}], extrinsics=0),

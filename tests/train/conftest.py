@@ -10,10 +10,7 @@ from train.command import main
 def _empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    for variable in (
-        "PL_GLOBAL_SEED",
-        "PL_SEED_WORKERS",
-    ):  # the command sets them; this has them removed again
+    for variable in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):  # the command sets them; this has them removed again
         monkeypatch.setenv(variable, "0")
 
 

@@ -32,23 +32,14 @@ def test_inspect_summarises_and_draws_each_sample(source, options, capsys):
 
 def test_inspect_takes_a_config_given_splits_and_options(sample, capsys):
     path = sample("drop7")
-    plain, configured = (
-        inspect(capsys, "drop7", path),
-        inspect(capsys, "drop7", path, "--config=configs/drop7.yaml"),
-    )
-    assert (
-        configured["splits"]["train"]["rows"] < plain["splits"]["train"]["rows"]
-    )  # it leaves out explored rows
+    plain, configured = (inspect(capsys, "drop7", path), inspect(capsys, "drop7", path, "--config=configs/drop7.yaml"))
+    assert configured["splits"]["train"]["rows"] < plain["splits"]["train"]["rows"]  # it leaves out explored rows
     assert (
         configured["fingerprint"]
         == plain["fingerprint"]
         != inspect(capsys, "drop7", path, "--split_seed", 1)["fingerprint"]
     )
-    assert (
-        inspect(capsys, "drop7", f"{{test: {path}}}")["splits"]["test"]["groups"]
-        == plain["facts"]["games"]
-        == 12
-    )
+    assert inspect(capsys, "drop7", f"{{test: {path}}}")["splits"]["test"]["groups"] == plain["facts"]["games"] == 12
 
 
 def test_inspect_lists_every_problem_up_to_a_cap(encoder_folder, fails):

@@ -41,18 +41,14 @@ def test_soft_labels_and_the_teacher_reach_the_loss_and_padding_does_not():
 def test_the_ugc_model_gives_the_same_for_both_layouts(sample):
     model = UGCModel(num_classes=2).eval()
     padded, packed = (
-        model(next(iter(UGCDataModule(sample("ugc"), "all", packed=x).val_dataloader())))
-        for x in (False, True)
+        model(next(iter(UGCDataModule(sample("ugc"), "all", packed=x).val_dataloader()))) for x in (False, True)
     )
     torch.testing.assert_close(padded, packed)
 
 
 def test_the_depth_model_beats_the_mean_depth_on_held_out_scenes(sample):
     torch.manual_seed(0)
-    model, module = (
-        MultiViewModel(16),
-        MultiViewDataModule(sample("multiview"), 1, image_size=(12, 16), batch_size=8),
-    )
+    model, module = (MultiViewModel(16), MultiViewDataModule(sample("multiview"), 1, image_size=(12, 16), batch_size=8))
     quiet_trainer(max_epochs=6, limit_val_batches=0).fit(model, module)
     (scores,) = quiet_trainer().test(model, module, verbose=False)
     assert scores["test_abs_rel"] < 0.8 * scores["test_abs_rel_of_mean_depth"]

@@ -17,15 +17,8 @@ from tests.processes import run_together
 from train.cli import run
 from train.command import main, script
 
-SMALL = {
-    "drop7": ["--model.width=4", "--model.blocks=1", "--data.batch_size=64"],
-    "libero": ["--model.width=8"],
-}
-QUIET = [
-    "--trainer.enable_progress_bar=false",
-    "--trainer.enable_model_summary=false",
-    "--trainer.accelerator=cpu",
-]
+SMALL = {"drop7": ["--model.width=4", "--model.blocks=1", "--data.batch_size=64"], "libero": ["--model.width=8"]}
+QUIET = ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false", "--trainer.accelerator=cpu"]
 SHORT = [*QUIET, "--trainer.max_epochs=1", "--trainer.limit_train_batches=2"]
 
 
@@ -39,9 +32,7 @@ def metrics(source, version):
 
 
 def fit(source, options, *more):
-    main(
-        ["fit", "--config", f"configs/{source}.yaml", *options(source), *SMALL.get(source, []), *SHORT, *more]
-    )
+    main(["fit", "--config", f"configs/{source}.yaml", *options(source), *SMALL.get(source, []), *SHORT, *more])
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -52,10 +43,7 @@ def test_every_config_runs_through_all_four_stages_with_no_setting_retyped(sourc
     trained, validated = metrics(source, 0), metrics(source, 1)
     assert validated["val_loss"] == pytest.approx(trained["val_loss"], rel=1e-5)
     assert metrics(source, 2)["test_loss"] > 0
-    rows = [
-        json.loads(line)
-        for line in Path(f"runs/{source}/version_3/predictions.jsonl").read_text().splitlines()
-    ]
+    rows = [json.loads(line) for line in Path(f"runs/{source}/version_3/predictions.jsonl").read_text().splitlines()]
     module = getattr(datamodules, SOURCES[source]).load_from_checkpoint(last(source).partition("=")[2])
     assert [row["index"] for row in rows] == module.indices("test").tolist()
     assert len(rows[0]) > 2
@@ -69,9 +57,7 @@ for words in json.loads(sys.argv[1]):
 """
 
 
-def test_metrics_and_predictions_on_three_ranks_equal_those_on_one_even_with_fewer_rows(
-    options, arguments, tmp_path
-):
+def test_metrics_and_predictions_on_three_ranks_equal_those_on_one_even_with_fewer_rows(options, arguments, tmp_path):
     shutil.copytree(arguments("ugc")["path"], "ugc")
     write_split(tmp_path / "tiny", "A_test", 2, np.random.default_rng(0))
     shutil.copytree("tiny", "ugc", dirs_exist_ok=True)
@@ -97,14 +83,11 @@ def test_metrics_and_predictions_on_three_ranks_equal_those_on_one_even_with_few
         "--local-addr=127.0.0.1",
     ]
     run_together(
-        [*torchrun, f"--master-port={find_free_network_port()}", "ranks.py", json.dumps(commands)],
-        cwd=tmp_path,
+        [*torchrun, f"--master-port={find_free_network_port()}", "ranks.py", json.dumps(commands)], cwd=tmp_path
     )
     for source in SOURCES:
         assert metrics(source, 3) == pytest.approx(metrics(source, 1), rel=1e-3, abs=1e-5)
-        one, three = (
-            Path(f"runs/{source}/version_{n}/predictions.jsonl").read_text().splitlines() for n in (2, 4)
-        )
+        one, three = (Path(f"runs/{source}/version_{n}/predictions.jsonl").read_text().splitlines() for n in (2, 4))
         assert [json.loads(line)["index"] for line in three] == [json.loads(line)["index"] for line in one]
 
 
@@ -112,9 +95,7 @@ def test_a_resumed_command_ends_with_the_weights_of_an_unbroken_one(options):
     saver = '--trainer.callbacks+={"class_path": "ModelCheckpoint", "init_args": {"filename": "{step}", "every_n_train_steps": 1, "save_top_k": -1}}'
     fit("drop7", options, "--trainer.max_epochs=2", saver)
     main(["fit", "--ckpt_path=runs/drop7/version_0/checkpoints/step=1.ckpt"])
-    unbroken, resumed = (
-        torch.load(f"runs/drop7/version_{n}/checkpoints/step=4.ckpt")["state_dict"] for n in (0, 1)
-    )
+    unbroken, resumed = (torch.load(f"runs/drop7/version_{n}/checkpoints/step=4.ckpt")["state_dict"] for n in (0, 1))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 

@@ -20,9 +20,7 @@ def random_camera(shape, seed=0):
         rng.normal(size=(count, 3)),
     )
     K = np.array([[5, 0.1, 2], [0, -4, 1], [0, 0, 1]]) + rng.random((count, 1, 1)) * np.diag([1, -1, 0])
-    return Camera(
-        torch.tensor(K).float().view(*shape, 3, 3), torch.tensor(poses).float().view(*shape, 4, 4), (3, 4)
-    )
+    return Camera(torch.tensor(K).float().view(*shape, 3, 3), torch.tensor(poses).float().view(*shape, 4, 4), (3, 4))
 
 
 @given(shapes, seeds)
@@ -30,9 +28,7 @@ def test_project_undoes_unproject_and_plucker_rays_pass_through_the_points(shape
     camera, depth = random_camera(shape, seed), 1 + torch.arange(12.0).view(1, 3, 4).expand(*shape, 1, 3, 4)
     points = camera.unproject(depth)
     pixels, z = camera.project(points)
-    assert torch.allclose(
-        pixels, torch.tensor(np.indices((3, 4))[::-1].copy()).movedim(0, -1).float(), atol=1e-4
-    )
+    assert torch.allclose(pixels, torch.tensor(np.indices((3, 4))[::-1].copy()).movedim(0, -1).float(), atol=1e-4)
     assert torch.allclose(z, depth[..., 0, :, :], atol=1e-4)
     direction, moment = camera.plucker().movedim(-3, -1).chunk(2, -1)
     away = points - camera.position[..., None, None, :]
@@ -50,20 +46,13 @@ def test_anchoring_and_scaling_move_the_world_and_not_what_is_seen():
     cameras, depth = random_camera((2, 3)), torch.ones(2, 3, 1, 3, 4)
     scaled_depth, moved = scale_scene(depth, cameras.relative_to(cameras[:, :1]), 4)
     assert torch.allclose(moved.Tcw[:, 0], torch.eye(4), atol=1e-6)
-    before, after = (
-        c[:, 1].project(c[:, 2].unproject(d[:, 2])) for c, d in ((cameras, depth), (moved, scaled_depth))
-    )
+    before, after = (c[:, 1].project(c[:, 2].unproject(d[:, 2])) for c, d in ((cameras, depth), (moved, scaled_depth)))
     torch.testing.assert_close(after, (before[0], 4 * before[1]), atol=1e-2, rtol=1e-3)
 
 
 def test_indexing_broadcasts_shared_intrinsics_and_stacking_undoes_it():
     camera = Camera(torch.eye(3), random_camera((2, 3)).Tcw, (3, 4))
-    assert (camera[1].shape, camera[..., 0].shape, camera[:, None].shape, len(camera)) == (
-        (3,),
-        (2,),
-        (2, 1, 3),
-        2,
-    )
+    assert (camera[1].shape, camera[..., 0].shape, camera[:, None].shape, len(camera)) == ((3,), (2,), (2, 1, 3), 2)
     assert_same(Camera.stack([camera[:, view] for view in range(3)], -1), camera[...])
     assert_same(torch.utils.data.default_collate([camera[0], camera[1]]), camera[...])
 
@@ -73,9 +62,7 @@ def test_mixed_precision_does_not_degrade_a_camera():
     expected = [camera.plucker(), camera.project(torch.ones(2, 3)), camera.resize((5, 5))]
     with torch.autocast("cpu", torch.bfloat16):
         half = camera.to(torch.bfloat16)
-        assert_same(
-            [half.plucker(), half.project(torch.ones(2, 3).bfloat16()), half.resize((5, 5))], expected
-        )
+        assert_same([half.plucker(), half.project(torch.ones(2, 3).bfloat16()), half.resize((5, 5))], expected)
     assert camera.to(torch.float64).K.dtype == torch.float64
     assert move_data_to_device({"cams": camera}, "meta")["cams"].Tcw.is_meta
 
@@ -87,9 +74,7 @@ def test_sanitising_marks_what_it_replaces_at_any_scale():
     clean, valid = sanitize_poses(poses)
     assert valid.tolist() == [True, False, False, False]
     assert_same(clean, torch.stack([poses[0], *[torch.eye(4)] * 3]))
-    K, valid = sanitize_intrinsics(
-        torch.tensor([[[481, 0, 319], [0, -480, 239], [0, 0, 1.0]], [[0] * 3] * 3]), (4, 6)
-    )
+    K, valid = sanitize_intrinsics(torch.tensor([[[481, 0, 319], [0, -480, 239], [0, 0, 1.0]], [[0] * 3] * 3]), (4, 6))
     assert (valid.tolist(), K[1].tolist()) == ([True, False], [[6, 0, 3], [0, 6, 2], [0, 0, 1]])
 
 

@@ -12,10 +12,7 @@ sides = st.tuples(st.integers(1, 20), st.integers(1, 20))
 
 @given(st.integers(1, 60), st.integers(1, 5), st.integers(0, 30), st.floats(0, 1), st.integers(1, 5))
 def test_a_window_is_the_longest_valid_one_within_its_limits(frames, stride, trim, offset, ratio):
-    window, strided = (
-        transforms.temporal_window(frames, stride, trim, offset, ratio),
-        range(0, frames, stride),
-    )
+    window, strided = (transforms.temporal_window(frames, stride, trim, offset, ratio), range(0, frames, stride))
     assert set(window) <= set(strided)
     assert (len(window) - 1) % ratio == 0
     assert len(window) <= min(trim or frames, len(strided)) < len(window) + ratio
@@ -23,9 +20,7 @@ def test_a_window_is_the_longest_valid_one_within_its_limits(frames, stride, tri
 
 @given(sides, sides, st.lists(st.integers(0, 3), max_size=2), st.booleans())
 def test_images_equal_plain_bilinear_interpolation(old, new, leading, standardise):
-    images = torch.from_numpy(
-        np.random.default_rng(0).integers(256, size=(*leading, 3, *old), dtype=np.uint8)
-    )
+    images = torch.from_numpy(np.random.default_rng(0).integers(256, size=(*leading, 3, *old), dtype=np.uint8))
     mean, std = (transforms.IMAGENET_MEAN, transforms.IMAGENET_STD) if standardise else (None, None)
     expected = torch.nn.functional.interpolate(images.view(-1, 3, *old) / 255, new, mode="bilinear")
     if standardise:

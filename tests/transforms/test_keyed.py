@@ -45,9 +45,7 @@ def positions(batch):
 
 def as_plain(batch):
     return {
-        name: {key: (x.K, x.Tcw, tuple(x.hw)) for key, x in entry.items()}
-        if name.startswith("cams")
-        else entry
+        name: {key: (x.K, x.Tcw, tuple(x.hw)) for key, x in entry.items()} if name.startswith("cams") else entry
         for name, entry in batch.items()
     }
 
@@ -62,9 +60,7 @@ def as_plain(batch):
     st.none() | st.floats(0.1, 3),
     st.sets(st.sampled_from(["latent", "orig", "ego", "unbatched", "nan"])),
 )
-def test_well_formed_batches_equal_the_reference(
-    reference, frames, stride, trim, offset, clip, scale, extras
-):
+def test_well_formed_batches_equal_the_reference(reference, frames, stride, trim, offset, clip, scale, extras):
     batch = make(frames if stride > 1 or trim else 4 * frames - 3, ("a", 1)) | {"name": "clip"}
     if "latent" in extras:
         batch["lat_rgb"] = batch.pop("rgb")
@@ -112,10 +108,7 @@ def test_sparse_depth_stays_with_its_frame():
 def test_intrinsics_given_once_hold_throughout_whatever_the_order_of_the_dicts(rng):
     batch = make(cameras="ab")
     batch["intrinsics"] = {key: K for key, K in batch["intrinsics"].items() if key[1] == "a" or key[0] == 0}
-    batch = {
-        name: dict(rng.sample(list(x.items()), len(x)))
-        for name, x in rng.sample(list(batch.items()), len(batch))
-    }
+    batch = {name: dict(rng.sample(list(x.items()), len(x))) for name, x in rng.sample(list(batch.items()), len(batch))}
     out, _ = prepare(batch, frame_trim=5, frame_offset=0.5)
     assert out["frame_indices"] == [4, 5, 6, 7, 8]
     assert [[out["cams"][time, camera].K[0, 0, 0] for time in range(5)] for camera in "ab"] == [
@@ -169,9 +162,7 @@ def test_compressed_latents_follow_a_trim_and_refuse_a_stride():
     batch = make(cameras="ab")
     del batch["rgb"]
     batch["lat_rgb"] = {
-        (time, camera): torch.zeros(2, 16, side, 3)
-        for time in range(4)
-        for camera, side in (("a", 1), ("b", 2))
+        (time, camera): torch.zeros(2, 16, side, 3) for time in range(4) for camera, side in (("a", 1), ("b", 2))
     }
     for trim, latents in ((13, 4), (5, 2)):
         out, _ = prepare(batch, frame_trim=trim)
@@ -194,12 +185,8 @@ def test_numpy_keys_flow_and_fps_in_the_batch_follow_the_window():
 
 def test_anchoring_comes_after_the_window_and_scale_scene_moves_cameras_too():
     batch = make()
-    batch["extrinsics"] = {
-        key: x.double() + pose(5e9).double() - pose(0) for key, x in batch["extrinsics"].items()
-    }
-    out, _ = DataTransforms(reference_camera="a", scale_scene=2).prepare_batch(
-        batch, frame_trim=5, frame_offset=0.99
-    )
+    batch["extrinsics"] = {key: x.double() + pose(5e9).double() - pose(0) for key, x in batch["extrinsics"].items()}
+    out, _ = DataTransforms(reference_camera="a", scale_scene=2).prepare_batch(batch, frame_trim=5, frame_offset=0.99)
     assert (positions(out), list(values(out["depth"]).values())) == ([0, 2, 4, 6, 8], [16, 18, 20, 22, 24])
     assert out["cams_orig"][1, "a"].position[0, 0] == 5e9 + 9
 
@@ -217,10 +204,7 @@ def test_cameras_are_built_for_depth_alone_and_for_views_without_images():
     batch["extrinsics"][0, "target"] = pose(1)
     out, _ = prepare(batch)
     assert out["cams"][0, "target"].hw == out["cams"][0, "a"].hw == (4, 6)
-    assert (bool(out["intrinsics_valid"][0, "target"]), bool(out["intrinsics_valid"][0, "a"].all())) == (
-        False,
-        True,
-    )
+    assert (bool(out["intrinsics_valid"][0, "target"]), bool(out["intrinsics_valid"][0, "a"].all())) == (False, True)
     assert prepare(make(5) | {"depth": None}, clip_depth=1)[0]["depth"] is None
 
 

@@ -57,14 +57,10 @@ def test_every_event_equals_the_references(sample, reference, subset, packed):
                     assert not batch[key][row][~batch[f"{unit}_mask"][row]].any()
                 assert_same(items.flatten(0, -2), torch.tensor(event[key]))
         seen += ids.tolist()
-    assert sorted(seen) == sorted(
-        x for split in oracle.values() for x in split.ids[split.paired | (subset == "all")]
-    )
+    assert sorted(seen) == sorted(x for split in oracle.values() for x in split.ids[split.paired | (subset == "all")])
 
 
-@pytest.mark.parametrize(
-    "caps", [{}, {"max_posts": 2, "max_images": 1}, {"max_posts": 0, "max_images": 0}], ids=str
-)
+@pytest.mark.parametrize("caps", [{}, {"max_posts": 2, "max_images": 1}, {"max_posts": 0, "max_images": 0}], ids=str)
 def test_padding_a_packed_batch_gives_the_padded_one(sample, caps):
     padded = list(UGCDataModule(sample("ugc"), "all", batch_size=3, **caps).val_dataloader())
     assert_same(
@@ -178,7 +174,5 @@ def test_non_finite_features_are_found_by_the_scan_and_not_by_setup(root):
     change("regions.npy", put(85, np.full(1152, -np.inf, "f2")))(root)
     change("text.npy", put(0, np.full(1024, np.nan, "f4")))(root)
     source = UGCDataModule(root).source
-    with pytest.raises(
-        DataError, match=r"(?s)text\.npy: row 0, of event 'A_val-event-0'.*regions\.npy: row 85"
-    ):
+    with pytest.raises(DataError, match=r"(?s)text\.npy: row 0, of event 'A_val-event-0'.*regions\.npy: row 85"):
         source.scan()
