@@ -1,0 +1,1 @@
+"""Benchmarks on generated data. Run `python -m benchmarks --help`."""
