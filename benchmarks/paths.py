@@ -36,6 +36,8 @@ def write(name: str, root: str, scale: float) -> str:
 
 
 def run_first(name: str, folder: str, cache: str) -> dict[str, float]:
+    for file in Path(folder).rglob("*.npy"):  # another measurement may have evicted them
+        np.load(file, mmap_mode="r").view(np.uint8).max(initial=0)
     return {"first setup(), s": seconds(WORKLOADS[name].module(Path(folder), cache_dir=cache).setup)}
 
 
@@ -49,10 +51,11 @@ def run_warm(name: str, folder: str, cache: str) -> dict[str, float]:
     logging.disable()
     module, base = WORKLOADS[name].module(Path(folder), cache_dir=cache), private_megabytes()
     found = {"later setup(), s": seconds(module.setup)}
+    found["private memory after setup(), MB"] = private_megabytes() - base
     loader = module.train_dataloader()
     found["first batch, ms"] = 1000 * seconds(lambda: next(iter(loader)))
     peak = max(private_megabytes() for step, _ in enumerate(loader) if step % 16 == 0)
-    found["private memory above the imports, MB"] = peak - base
+    found["private memory while loading, MB"] = peak - base
     found["an epoch, s"] = seconds(lambda: all(loader))
     found["first batch of a later epoch, ms"] = 1000 * seconds(lambda: next(forever(loader)))
     stock = DataLoader(module.dataset("train"), module.batch_size, shuffle=True)

@@ -108,7 +108,9 @@ def chart(rates: Rates, file: Path) -> None:
         ways = [way for way in found if way != LIMIT][::-1]
         middle = np.array([median(found[way]) for way in ways])
         axes = figure.add_subplot(2, 3, place, title=name, xticks=[])
-        bars = axes.barh(ways, middle, color=["#2a6fbb" if x == OURS else "#c4c8ce" if x in PEERS else "#80868f" for x in ways])
+        bars = axes.barh(
+            ways, middle, color=["#2a6fbb" if x == OURS else "#c4c8ce" if x in PEERS else "#80868f" for x in ways]
+        )
         axes.bar_label(bars, [short(value) for value in middle], padding=3)
         axes.set_xlim(0, 1.3 * middle.max())
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -1,10 +1,11 @@
 """Under `Trainer.fit`: how long each reference model waits for data, and its epoch beside a stock `DataLoader`'s."""
 
-import time
 from itertools import islice
 from pathlib import Path
-from statistics import median
+from statistics import mean
 from typing import Any
+
+import numpy as np
 
 from benchmarks.data import WORKLOADS
 from benchmarks.measure import isolated, short, table
@@ -12,7 +13,8 @@ from benchmarks.peers import stock_loader
 from benchmarks.throughput import peer_batches, prepare
 from datamodules.core.threads import cores
 
-STEPS = 24
+WARM_UP = 6
+STEPS = {"drop7": 48, "decisions": 24, "libero": 60, "multiview": 16, "ugc": 240}
 
 
 def _model(source: str) -> Any:
@@ -28,49 +30,33 @@ def _model(source: str) -> Any:
     return models[source]()
 
 
-def run_fit(name: str, folder: str, workers: int | None) -> list[float]:
-    """Milliseconds a step spent waiting and spent computing. With `workers`, a stock loader feeds the model."""
-    from lightning.pytorch import Callback
+def run_fit(name: str, folder: str, stock: bool, workers: int | None) -> list[float]:
+    """The mean milliseconds that a step spends waiting for its batch, and computing."""
+    from lightning.pytorch.profilers import SimpleProfiler
 
     from datamodules.testing import quiet_trainer
 
-    marks: list[float] = []
-
-    class Clock(Callback):
-        def mark(self, *_: Any) -> None:
-            marks.append(time.perf_counter())
-
-        on_train_batch_start = on_train_batch_end = mark
-
-    module = WORKLOADS[name].module(Path(folder))
-    steps = STEPS * (10 if name.startswith("ugc") else 1)
-    if workers is not None:
+    module, steps = WORKLOADS[name].module(Path(folder), num_workers=workers), STEPS[WORKLOADS[name].source]
+    if stock:
         batches = peer_batches(name, Path(folder))
         plan = list(islice(batches.store.plan(batches.size), 2 * steps))
         module.train_dataloader = lambda: stock_loader(batches, plan, workers)
-    trainer = quiet_trainer(accelerator="auto", max_steps=steps + 4, limit_val_batches=0, callbacks=Clock())
+    profiler = SimpleProfiler()
+    profiler.describe = lambda: None
+    trainer = quiet_trainer(accelerator="auto", max_steps=WARM_UP + steps, limit_val_batches=0, profiler=profiler)
     trainer.fit(_model(WORKLOADS[name].source), module)
-    gaps = [1000 * (later - earlier) for earlier, later in zip(marks[7:], marks[8:], strict=False)]
-    return [sum(gaps[0::2]) / steps, sum(gaps[1::2]) / steps]
+    actions = ("[_TrainingEpochLoop].train_dataloader_next", "run_training_batch")
+    return [1000 * mean(profiler.recorded_durations[action][WARM_UP:]) for action in actions]
 
 
 def run(names: list[str], root: Path, scale: float, rounds: int) -> str:
-    rows = []
+    rows, ways = [], [(False, None), (False, 0), (True, 0), (True, cores())]
     for name in names:
         folder, _ = isolated(prepare, name, root, scale)
-        ways = (None, 0, cores())
-        runs = [[isolated(run_fit, name, folder, workers) for workers in ways] for _ in range(rounds)]
-        (wait, step), *stock = ([median(x) for x in zip(*way, strict=True)] for way in zip(*runs, strict=True))
-        best = min(map(sum, stock))
+        runs = [[isolated(run_fit, name, folder, *way) for way in ways] for _ in range(rounds)]
+        (wait, step), alone, *stock = np.median(runs, 0)
+        ratio = (wait + step) / min(map(sum, stock))
         rows.append(
-            [name, short(wait), short(step), f"{wait / step:.1%}", short(stock[0][1]), f"{(wait + step) / best:.2f}"]
+            [name, short(wait), short(step), f"{wait / step:.1%}", " + ".join(map(short, alone)), f"{ratio:.2f}"]
         )
-    header = [
-        "",
-        "wait, ms",
-        "step, ms",
-        "wait / step",
-        "step with no reader running, ms",
-        "epoch / stock DataLoader's",
-    ]
-    return table(header, rows)
+    return table(["", "wait, ms", "step, ms", "wait / step", "with num_workers=0, ms", "epoch / stock loader's"], rows)

@@ -17,7 +17,9 @@ def drop7(columns: Columns, mirror: float = 0.5) -> Columns:
     board, disc, clock, targets = tuned.drop7_fields(columns, mirror)
     cells = one_hot((torch.from_numpy(board).long() - 1) % 10, 10).permute(0, 3, 1, 2)
     scalars = torch.cat([one_hot(torch.from_numpy(disc.astype(np.int64)) - 1, 7), torch.from_numpy(clock)[:, None]], 1)
-    return targets | {"planes": torch.cat([cells.float(), scalars[..., None, None].expand(-1, -1, 7, 7)], 1).contiguous()}
+    return targets | {
+        "planes": torch.cat([cells.float(), scalars[..., None, None].expand(-1, -1, 7, 7)], 1).contiguous()
+    }
 
 
 def _pad(rows: list[np.ndarray]) -> tuple[torch.Tensor, torch.Tensor]:

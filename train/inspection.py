@@ -13,6 +13,7 @@ from datamodules import DataError, DataModule
 from datamodules.core.errors import MAX_PROBLEMS
 from datamodules.core.report import as_text
 from datamodules.core.samples import SOURCES
+from datamodules.core.split import TooFewGroups
 from train.command import as_message
 from train.shipped import data_arguments
 
@@ -61,21 +62,31 @@ def inspect(
     with as_message(ValueError):
         module = _module(source, paths, options, config)
     summary: dict[str, Any] = {}
-    problems = []
+    problems, notes = [], []
     try:
-        summary = module.summary()
+        try:
+            summary = module.summary()
+        except TooFewGroups as error:  # one scene or one demo is still worth a look
+            notes = [f"{error} Here all of it is shown as train."]
+            unsplit = ["--fractions=[1, 0, 0]", "--folds=null", "--fold=null", "--split_file=null"]
+            module = _module(source, paths, [*options, *unsplit], config)
+            summary = module.summary()
         module.source.scan()
         if plot:
             _plot(module, summary, plot)
     except DataError as error:
         problems = error.problems
     if as_json:
-        print(json.dumps({"source": source, "ok": not problems, "problems": problems, **summary}, indent=1))
+        print(
+            json.dumps(
+                {"source": source, "ok": not problems, "problems": problems, "notes": notes, **summary}, indent=1
+            )
+        )
     else:
         count = f"The first {MAX_PROBLEMS}" if len(problems) >= MAX_PROBLEMS else len(problems)
         verdict = (
             [f"{count} problem(s):", *(f"  {problem}" for problem in problems)] if problems else ["No problems found."]
         )
-        print(*([as_text(summary), ""] if summary else []), *verdict, sep="\n")
+        print(*([as_text(summary), ""] if summary else []), *(f"Note: {note}" for note in notes), *verdict, sep="\n")
     if problems:
         sys.exit(1)

@@ -10,7 +10,7 @@ from datamodules.core.errors import DataError, Problems, log
 from datamodules.core.memory import NOWHERE, PREDICT, SIDES, TEST, TRAIN, VAL, Memory
 from datamodules.core.paths import SPLITS, Input
 from datamodules.core.source import Source
-from datamodules.core.split import SplitRules, fold_groups, split_groups
+from datamodules.core.split import SplitRules, TooFewGroups, fold_groups, split_groups
 
 
 class Assignment:
@@ -67,8 +67,8 @@ class Assignment:
         sides = np.empty(len(self.keys), np.uint8)
         try:
             sides[groups] = deal(int(groups.sum()), strata)
-        except DataError as error:
-            raise DataError(f"{self._where()}split by {self.source.group_name}, {error}") from None
+        except TooFewGroups as error:
+            raise TooFewGroups(f"{self._where()}split by {self.source.group_name}, {error}") from None
         self._sides[runs] = sides[self._group[runs]]
         self._dealt |= runs
 

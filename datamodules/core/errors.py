@@ -58,13 +58,14 @@ class Problems:
 @contextmanager
 def reading(where: object, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Turns a library's failure to read a file into a `DataError` that names the file."""
+    failures = (OSError, ValueError, EOFError, RecursionError, *errors)
     try:
         yield
     except DataError:
         raise
     except FileNotFoundError:
         raise DataError(f"{where}: is missing.") from None
-    except (OSError, ValueError, EOFError, RecursionError, *errors) as error:
+    except failures as error:
         raise DataError(f"{where}: cannot be read as {what} ({error}).") from error
 
 

@@ -131,7 +131,7 @@ class FrameStore:
 
     def _decode_each(self, wanted: list[tuple[int, int]]) -> list[np.ndarray]:
         """Opens each track once."""
-        decoded = {}
+        decoded: dict[tuple[int, int], np.ndarray] = {}
         for track, group in groupby(sorted(set(wanted)), lambda pair: pair[0]):
             pairs = list(group)
             decoded.update(zip(pairs, self._decode(track, [frame for _, frame in pairs]), strict=True))

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from itertools import chain, islice, pairwise
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -89,21 +89,13 @@ class Loader:
                 return [(pin(batch), context) for batch, context in make(steps)]
 
         rows_at_once = source.rows_at_once[0] // (THREAD_TASK_DIVISOR if threads else 1)
-        with closing(
-            map_ahead(work, _tasks(schedule, position, max(1, rows_at_once // self.batch_size)), threads)
-        ) as done:
+        tasks = schedule.batches(position, max(1, rows_at_once // self.batch_size))
+        with closing(map_ahead(work, tasks, threads)) as done:
             for batch, context in chain.from_iterable(done):
                 if late:
                     yield maker.finished_on(device, batch, context)
                 else:  # a Trainer moves the batch itself
                     yield move(batch, device) if "device" in self._overrides else batch
-
-
-def _tasks(schedule: Schedule, position: Position, steps_at_once: int) -> Iterator[list[np.ndarray]]:
-    order, rank, world = schedule.order(position), schedule.rank, schedule.world
-    steps = (order[start + rank : end : world] for start, end in pairwise(schedule.edges(position).tolist()))
-    while task := list(islice(steps, steps_at_once)):
-        yield task
 
 
 class TrainLoader(Loader):
@@ -137,8 +129,8 @@ class TrainLoader(Loader):
         )
         if 0 < len(schedule.rows) < (schedule.global_size if module.drop_last else schedule.world):
             raise DataError(
-                f"{module.cache.owner}: {len(schedule.rows):,} training row(s) cannot fill one step on {schedule.world} rank(s) with "
-                f"batch_size={self.batch_size} and drop_last={module.drop_last}. Lower one of them."
+                f"{module.cache.owner}: {len(schedule.rows):,} training row(s) cannot fill one step on "
+                f"{schedule.world} rank(s) with batch_size={self.batch_size} and drop_last={module.drop_last}."
             )
         return schedule
 

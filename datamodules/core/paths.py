@@ -57,10 +57,8 @@ def find_inputs(path: list[str] | dict[str, list[str]], find: Callable[[Path], l
 
 
 def _expand(pattern: str, find: Callable[[Path], list[Path]]) -> list[Path]:
-    if Path(pattern).exists():
-        matches = [Path(pattern)]
-    else:
-        matches = in_order(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    names = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    matches = in_order(map(Path, names))
     if not matches:
         raise DataError(f"{pattern}: no such file or folder.")
     return [found for match in matches for found in find(match)]

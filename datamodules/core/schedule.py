@@ -1,9 +1,15 @@
 """Which rows make up each step of an epoch. A pure function of the rows, the seed and the position."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+
+from datamodules.core.shuffle import LazyShuffle
+
+LAZY_FROM = 1 << 20  # rows
 
 
 class Position(NamedTuple):
@@ -15,6 +21,10 @@ class Position(NamedTuple):
 
     epoch: int = 0
     legs: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def done(self) -> int:
+        return sum(rows for _, rows in self.legs)
 
     def after(self, size: int, rows: int) -> "Position":
         if not rows:
@@ -51,7 +61,7 @@ class Schedule:
         spare, training leaves those rows to later epochs. Evaluation scores them on the first ranks,
         and a rank with no row at all gets one empty batch, because Lightning needs one.
         """
-        count = max(0, len(self.rows) - sum(rows for _, rows in position.legs))
+        count = max(0, len(self.rows) - position.done)
         full, tail = divmod(count, self.global_size)
         edges = np.arange(full + 1) * self.global_size
         if not tail or self.drop_last:
@@ -65,17 +75,27 @@ class Schedule:
     def steps(self, position: Position = START) -> int:
         return len(self.edges(position)) - 1
 
-    def order(self, position: Position = START) -> np.ndarray:
+    def order(self, position: Position = START) -> np.ndarray | LazyShuffle:
         """The rows of the epoch that are still to come."""
         if not self.training:
             return self.rows
         rng = np.random.default_rng([self.seed, position.epoch])
+        if self.lengths is None and len(self.rows) >= LAZY_FROM:
+            return LazyShuffle(self.rows, rng, position.done)
         order, legs = rng.permutation(self.rows), position.legs
         if not legs or legs[-1][0] != self.global_size:
             legs = (*legs, (self.global_size, 0))
         for size, done in legs:
             order = self._bucket(order, size, rng)[done:]
         return order
+
+    def batches(self, position: Position = START, together: int = 1) -> Iterator[list[np.ndarray]]:
+        """This rank's rows at each step, in lists of `together` steps."""
+        order, edges = self.order(position), self.edges(position)
+        for first in range(0, len(edges) - 1, together):
+            cuts = edges[first : first + together + 1].tolist()
+            rows, base = order[cuts[0] : cuts[-1]], cuts[0]
+            yield [rows[start - base + self.rank : end - base : self.world] for start, end in pairwise(cuts)]
 
     def _bucket(self, order: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
         """Regroups the full batches by length, in random order. The short last one stays a random draw."""

@@ -11,6 +11,10 @@ from datamodules.core.errors import DataError, one_of, whole
 from datamodules.core.memory import SIDES, TRAIN, VAL
 
 
+class TooFewGroups(DataError):
+    """The data is sound, but too small for the split that was asked for."""
+
+
 @dataclass(frozen=True)
 class SplitRules:
     """The arguments that decide a split, checked."""
@@ -46,7 +50,7 @@ def split_groups(count: int, fractions: Sequence[float], seed: int, strata: np.n
     wanted = [side for side, share in enumerate(fractions) if share > 0]
     if count < len(wanted):
         remedy = "(1, 0, 0)" if count < 2 else "(0.5, 0.5, 0)"
-        raise DataError(
+        raise TooFewGroups(
             f"{count} group(s) cannot fill {', '.join(SIDES[side] for side in wanted)}. Add data, pass "
             f'fractions={remedy}, or give the splits yourself, as in path={{"test": ...}}.'
         )
@@ -78,7 +82,7 @@ def _sizes(count: int, fractions: Sequence[float], wanted: list[int]) -> list[in
 def fold_groups(count: int, folds: int, fold: int, seed: int, strata: np.ndarray | None = None) -> np.ndarray:
     """Train or val for each of `count` sorted groups. Over all folds, each group is val exactly once."""
     if count < folds:
-        raise DataError(f"{count} group(s) in train and val cannot fill {folds} folds. Pass fewer folds.")
+        raise TooFewGroups(f"{count} group(s) in train and val cannot fill {folds} folds. Pass fewer folds.")
     order = np.random.default_rng([seed, folds]).permutation(count)
     if strata is not None:
         order = order[np.argsort(strata[order], kind="stable")]

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from typing import TypeVar
@@ -41,6 +42,8 @@ def _work_alone(openmp: ThreadpoolController) -> None:
     """
     torch.get_num_threads()  # torch sets its own limit on a thread's first call, so that goes first
     openmp.limit(limits=1)
+    with suppress(AttributeError, OSError):  # on Linux, waking this thread then never preempts the training thread
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def map_ahead(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Generator[Result, None, None]:

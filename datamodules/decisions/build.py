@@ -13,13 +13,14 @@ import xxhash
 
 from datamodules.core.cache import progress
 from datamodules.core.errors import MAX_PROBLEMS, Problems
-from datamodules.core.threads import cores, map_ahead
+from datamodules.core.threads import map_ahead
 from datamodules.decisions.encoder import Encoder
 from datamodules.decisions.jsonl import lines, parse
 from datamodules.decisions.questions import MAX_OPTIONS, Question, questions_in
 
 LAYOUT = 1  # of the arrays below; raise it when they, or the ids for some row, change
 CHUNK_CHARACTERS = 1 << 19
+THREADS = 3  # these only parse; the tokenizer has threads of its own on every core
 LONGEST_KEY = 64
 
 ROW = ("length", "options", "qtype", "label", "truncated", "has_soft", "has_teacher", "options_end", "file", "line")
@@ -58,7 +59,7 @@ class Builder:
         names: dict[str, int] = {}
         total = sum(file.stat().st_size for file in self.files)
         with Problems() as problems, progress("Tokenizing", total, "B") as bar:
-            for arrays, keys, faults, size in map_ahead(self._encode, self._chunks(), min(cores(), 3)):
+            for arrays, keys, faults, size in map_ahead(self._encode, self._chunks(), THREADS):
                 problems.add(*faults)
                 bar.update(size)
                 if self.group_by is not None:

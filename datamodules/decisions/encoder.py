@@ -139,7 +139,9 @@ class Encoder:
         result = []
         for token in ids:
             if token in self._reserved:
-                letters = self._backend.encode(" ".join(self._backend.id_to_token(token)), add_special_tokens=False)
+                letters = self._backend.encode(
+                    " ".join(str(self._backend.id_to_token(token))), add_special_tokens=False
+                )
                 result += [letter for letter in letters.ids if letter not in self._reserved]
             else:
                 result.append(token)

@@ -34,7 +34,7 @@ def draw(figure: Figure, batch: Batch, encoder: Encoder) -> None:
         f"{batch['index'][r]} {QTYPES[batch['qtype'][r]]}{' (cut)' * bool(batch['truncated'][r])}" for r in range(count)
     ]
     axes.set(yticks=range(count), yticklabels=names, xlabel="token", ylabel="row")
-    text = encoder.tokenizer.decode(ids[0][attended[0] > 0].tolist())
+    text = encoder.tokenizer.decode(ids[0][attended[0] > 0].tolist(), clean_up_tokenization_spaces=False)
     axes.set_title("\n".join(textwrap.wrap(text, 140, max_lines=4)), loc="left", size=8)
     patches = [Patch(color=colour, label=name) for name, colour in PARTS.items()]
     figure.legend(handles=[*patches, *marks], loc="outside lower center", ncols=7, frameon=False)

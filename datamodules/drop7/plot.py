@@ -12,7 +12,7 @@ COLOURS = ListedColormap([*DISCS, "#55595f", "#a5a9af", "#f4f4f2"])  # then soli
 
 def draw(figure: Figure, batch: Batch) -> None:
     count = min(len(batch["index"]), 5)
-    figure.set_size_inches(2.1 * count, 3.6)
+    figure.set_size_inches(2.1 * count, 3.9)
     boards, labels = figure.subplots(2, count, squeeze=False, height_ratios=(3, 1))
     for row, (board, label) in enumerate(zip(boards, labels, strict=True)):
         planes = batch["planes"][row].float().numpy()

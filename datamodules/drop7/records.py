@@ -66,7 +66,8 @@ def open_states(file: Path) -> StatesFile:
     records = mapped.array.view(RECORD)[:, 0]
 
     def check(first: int) -> tuple[np.ndarray, list[str]]:
-        starts, faults = [], []
+        starts: list[np.ndarray] = []
+        faults: list[str] = []
         for start in range(first, min(first + 32 * CHUNK, count), CHUNK):
             chunk = records[start : start + CHUNK]
             if len(faults) < MAX_PROBLEMS and not _all_valid(chunk):

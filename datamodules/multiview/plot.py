@@ -12,7 +12,8 @@ def draw(figure: Figure, batch: Batch) -> None:
     views, kinds = min(rgb.shape[1], 3), 2 if depth.any() else 1
     aspect = rgb.shape[-2] / rgb.shape[-1]
     figure.set_size_inches(1.6 * len(times) + 4.5, max(3.5, 1.6 * aspect * views * kinds + 0.4))
-    frames, side = figure.subfigures(1, 2, width_ratios=(1.6 * len(times) + 1, 3.5))
+    halves = figure.add_gridspec(1, 2, width_ratios=(1.6 * len(times) + 1, 3.5))
+    frames, side = figure.add_subfigure(halves[0]), figure.add_subfigure(halves[1])
     grid = frames.subplots(views * kinds, len(times), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
     for view in range(views):
         grid[view * kinds, 0].set_ylabel(f"view {view}")
@@ -30,10 +31,13 @@ def draw(figure: Figure, batch: Batch) -> None:
     )
     poses = [batch["cams"].Tcw[0, valid, view].numpy() for view, valid in enumerate(batch["pose_valid"][0].T)]
     centres = np.concatenate(poses)[:, :3, 3]
-    reach = max(np.ptp(centres, axis=0).max() if len(centres) else 0, 0.1) * 0.3
+    low, high = (centres.min(0), centres.max(0)) if len(centres) else np.zeros((2, 3))
+    reach = 0.3 * max(*(high - low), 0.05)
+    for set_limits, middle in zip((space.set_xlim, space.set_ylim, space.set_zlim), (low + high) / 2, strict=True):
+        set_limits(middle - 2.2 * reach, middle + 2.2 * reach)  # one scale, so that directions are true
     for view, path in enumerate(poses):
         space.plot(*path[:, :3, 3].T, ".-", color=f"C{view}", label=f"view {view}")
         space.quiver(*path[::4, :3, 3].T, *path[::4, :3, 2].T, length=reach, color=f"C{view}", linewidth=0.8)
     space.locator_params(nbins=4)
-    space.set_box_aspect(None, zoom=0.8)
+    space.set_box_aspect((1, 1, 1), zoom=0.8)
     space.legend(frameon=False, loc="upper left")

@@ -94,7 +94,8 @@ class DepthFiles(Track):
             return np.nan_to_num(depth.astype(np.float32), nan=0, posinf=0, neginf=0).clip(min=0)
 
     def files(self) -> Iterator[str | Path]:
-        yield from (*self.index, *filter(None, self.names))
+        yield from self.index
+        yield from filter(None, self.names)
 
     def decode(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
         for name in (self.names[frame] for frame in frames):

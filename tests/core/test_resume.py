@@ -156,7 +156,8 @@ class Doomed(Probe):
             os.kill(os.getpid(), signal.SIGKILL)
 
 saver = ModelCheckpoint(sys.argv[1], "last", every_n_train_steps=7)
-quiet_trainer(max_epochs=3, callbacks=saver, enable_checkpointing=True).fit(Doomed(), Numbers(sys.argv[1], batch_size=4))
+trainer = quiet_trainer(max_epochs=3, callbacks=saver, enable_checkpointing=True)
+trainer.fit(Doomed(), Numbers(sys.argv[1], batch_size=4))
 """
 
 

@@ -1,18 +1,16 @@
-from itertools import pairwise
-
 import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from datamodules.core.context import Context
-from datamodules.core.schedule import Cursor, Position, Schedule
+from datamodules.core.schedule import LAZY_FROM, START, Cursor, Position, Schedule
+from datamodules.core.shuffle import LazyShuffle
 
 counts, sizes, worlds = st.integers(1, 90), st.integers(1, 6), st.integers(1, 4)
 
 
-def steps(schedule, position=Position()):  # noqa: B008
-    order = schedule.order(position)
-    return [order[a + schedule.rank : b : schedule.world].tolist() for a, b in pairwise(schedule.edges(position))]
+def steps(schedule, position=START):
+    return [rows.tolist() for task in schedule.batches(position, 3) for rows in task]
 
 
 def training(count, size, rank=0, world=1, bucket=False):
@@ -63,6 +61,26 @@ def test_no_row_is_repeated_or_skipped_however_often_the_batch_size_changes(coun
 def test_the_order_is_pinned_so_that_a_stored_position_keeps_its_meaning():
     assert steps(training(10, 4), Position(2)) == [[8, 2, 1, 0], [5, 6, 7, 4], [3, 9]]
     assert steps(training(10, 2, bucket=True), Position(2)) == [[4, 9], [2, 7], [0, 5], [8, 3], [1, 6]]
+
+
+@given(st.integers(1, 3000), st.integers(0, 99), st.integers(0, 50))
+def test_a_lazy_shuffle_is_a_permutation_however_it_is_sliced(count, seed, cut):
+    whole, rest = (LazyShuffle(2 * np.arange(count), np.random.default_rng(seed), skip) for skip in (0, cut))
+    assert sorted(whole[:]) == [*range(0, 2 * count, 2)]
+    assert [*whole[:cut], *rest[:]] == whole[:].tolist()
+
+
+def test_a_large_epoch_is_well_mixed_pinned_and_resumable():
+    schedule = training(LAZY_FROM + 7, 1024)
+    first, second = (schedule.order(Position(epoch))[:] for epoch in (0, 1))
+    assert np.abs(np.corrcoef([first[1:], first[:-1], second[1:], np.arange(len(first) - 1)]) - np.eye(4)).max() < 0.005
+    games = [len(set(batch)) for batch in (first[:102_400] // 1024).reshape(100, -1).tolist()]
+    assert abs(np.mean(games) - 1024 * (1 - np.exp(-1))) < 5  # what independent draws would give
+    assert (
+        next(schedule.batches(Position(1, ((5, 10),))))[0][:3].tolist()
+        == second[10:13].tolist()
+        == [357288, 913763, 547344]
+    )
 
 
 def test_random_numbers_depend_on_seed_epoch_row_and_stream_alone():

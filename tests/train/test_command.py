@@ -42,6 +42,12 @@ def test_inspect_takes_a_config_given_splits_and_options(sample, capsys):
     assert inspect(capsys, "drop7", f"{{test: {path}}}")["splits"]["test"]["groups"] == plain["facts"]["games"] == 12
 
 
+def test_inspect_shows_data_that_is_too_small_to_split_and_says_so(sample, capsys):
+    report = inspect(capsys, "multiview", sample("multiview") / "scene_0")
+    assert (report["ok"], report["facts"]["scenes"]) == (True, 1)
+    assert "fractions=(1, 0, 0)" in report["notes"][0]
+
+
 def test_inspect_lists_every_problem_up_to_a_cap(encoder_folder, fails):
     write_rows(Path("rows.jsonl"), [ROW, "[bold]", ROW | {"target": 9}])
     words = ["inspect", "decisions", "rows.jsonl", f"--tokenizer={encoder_folder}"]

@@ -92,7 +92,8 @@ def test_metrics_and_predictions_on_three_ranks_equal_those_on_one_even_with_few
 
 
 def test_a_resumed_command_ends_with_the_weights_of_an_unbroken_one(options):
-    saver = '--trainer.callbacks+={"class_path": "ModelCheckpoint", "init_args": {"filename": "{step}", "every_n_train_steps": 1, "save_top_k": -1}}'
+    every_step = {"filename": "{step}", "every_n_train_steps": 1, "save_top_k": -1}
+    saver = f"--trainer.callbacks+={json.dumps({'class_path': 'ModelCheckpoint', 'init_args': every_step})}"
     fit("drop7", options, "--trainer.max_epochs=2", saver)
     main(["fit", "--ckpt_path=runs/drop7/version_0/checkpoints/step=1.ckpt"])
     unbroken, resumed = (torch.load(f"runs/drop7/version_{n}/checkpoints/step=4.ckpt")["state_dict"] for n in (0, 1))
