@@ -58,7 +58,7 @@ class Problems:
 @contextmanager
 def reading(where: object, what: str, *errors: type[Exception]) -> Iterator[None]:
     """Turns a library's failure to read a file into a `DataError` that names the file."""
-    failures = (OSError, ValueError, EOFError, RecursionError, *errors)
+    failures: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, RecursionError, *errors)
     try:
         yield
     except DataError:
