@@ -95,6 +95,13 @@ class ReferenceModel(LightningModule):
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: one_cycle(step / steps))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def on_train_start(self) -> None:
+        """A resume restores the old run's rates, which this run's `lr` and length replace."""
+        for schedule in (config.scheduler for config in self.trainer.lr_scheduler_configs):
+            if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+                schedule.base_lrs = [self.lr]
+                schedule.optimizer.param_groups[0]["lr"] = self.lr * schedule.lr_lambdas[0](schedule.last_epoch)
+
 
 def one_cycle(done: float, peak: float = 0.3, start: float = 0.04) -> float:
     """The share of the full rate: up from `start` until `peak` of the run is done, then down to 0, by cosines."""

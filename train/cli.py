@@ -3,8 +3,8 @@
 import argparse
 import json
 import pickle
+import sys
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from train.predictions import PredictionWriter
 from train.shipped import find_config
 
 SETTINGS = "datamodules_cli"
+PATH_ARGUMENTS = {"path", "split_file", "cache_dir", "tokenizer", "overrides"}
 
 
 class SaveSettings(Callback):
@@ -32,9 +33,24 @@ class SaveSettings(Callback):
         checkpoint[SETTINGS] = self.settings
 
 
+class Phase(Callback):
+    """Between the data's set-up and the first loop, Lightning builds what the options ask for."""
+
+    applying_options = False
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        self.applying_options = True
+
+    def on_train_start(self, *_: Any, **__: Any) -> None:
+        self.applying_options = False
+
+    on_sanity_check_end = setup
+    on_validation_start = on_test_start = on_predict_start = on_train_start
+
+
 class CLI(LightningCLI):
-    def __init__(self, arguments: list[str], config_digests: list[str]) -> None:
-        self.config_digests = config_digests
+    def __init__(self, arguments: list[str], config_digests: list[str], has_settings: bool) -> None:
+        self.config_digests, self.has_settings, self.phase = config_digests, has_settings, Phase()
         super().__init__(
             args=arguments,
             seed_everything_default=0,
@@ -43,6 +59,19 @@ class CLI(LightningCLI):
             parser_kwargs={"prog": "datamodules"}
             | {stage: {"usage": f"datamodules {stage} [options]"} for stage in STAGES},
         )
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would put the checkpoint's model arguments over the user's options."""
+        if not self.has_settings:
+            super()._parse_ckpt_path()
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        try:
+            super()._run_subcommand(subcommand)
+        except (ValueError, RuntimeError, MisconfigurationException) as error:
+            if not self.phase.applying_options:
+                raise
+            sys.exit(f"error: {error}")
 
     def instantiate_classes(self) -> None:
         if self.subcommand != "fit" and self._get(self.config, "ckpt_path") is None:
@@ -56,7 +85,7 @@ class CLI(LightningCLI):
         callbacks = (
             given["callbacks"] if isinstance(given["callbacks"], list) else [*filter(None, [given["callbacks"]])]
         )
-        callbacks += [SaveSettings(self._settings()), PredictionWriter()]
+        callbacks += [SaveSettings(self._settings()), self.phase, PredictionWriter()]
         if given["enable_checkpointing"] is not False and not any(isinstance(x, ModelCheckpoint) for x in callbacks):
             callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
         if given["logger"] in (None, True):
@@ -68,7 +97,7 @@ class CLI(LightningCLI):
         config = yaml.safe_load(self._parser(self.subcommand).dump(self.config[str(self.subcommand)]))
         config.pop("ckpt_path", None)
         arguments = (config.get("data") or {}).get("init_args", {})
-        for key in arguments.keys() & {"path", "split_file", "cache_dir"}:  # absolute, so that any folder will do
+        for key in arguments.keys() & PATH_ARGUMENTS:  # absolute, so that any folder will do
             arguments[key] = self.datamodule.hparams.get(key, arguments[key])
         return {"config": config, "config_digests": self.config_digests}
 
@@ -79,10 +108,13 @@ class CLI(LightningCLI):
 
 def _stored_settings(checkpoint: str | None, stage: str) -> dict[str, Any]:
     """The settings of the run that wrote a checkpoint. Evaluation does not inherit its devices or limits."""
-    if checkpoint is None or "://" in checkpoint or (checkpoint in ("last", "best") and not Path(checkpoint).exists()):
+    if checkpoint is None or "://" in checkpoint or (checkpoint, stage) == ("last", "fit"):
         return {}
     with reading(checkpoint, "a checkpoint of plain tensors", RuntimeError, pickle.UnpicklingError):
-        stored = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get(SETTINGS, {})
+        content = torch.load(checkpoint, "cpu", weights_only=True, mmap=True)
+    if stored := content.get(SETTINGS, {}):  # a model can fill in arguments from its data, as it is set up
+        arguments, final = stored["config"]["model"].get("init_args", {}), content.get("hyper_parameters", {})
+        arguments |= {key: final[key] for key in arguments.keys() & final.keys()}
     if stored and stage != "fit":
         config = stored["config"]
         trainer = {key: value for key, value in config["trainer"].items() if key in ("default_root_dir", "precision")}
@@ -118,4 +150,4 @@ def run(arguments: list[str]) -> CLI:
         "The dirpath has changed",
     ):
         warnings.filterwarnings("ignore", noise)
-    return CLI([arguments[0], *(f"--config={config}" for config in configs), *options], digests)
+    return CLI([arguments[0], *(f"--config={config}" for config in configs), *options], digests, bool(stored))

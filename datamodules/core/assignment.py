@@ -29,7 +29,6 @@ class Assignment:
         self.keys, self._group = np.unique(groups, return_inverse=True)
         self._rows: dict[str, np.ndarray] = {}
         given = {item.split for item in inputs} - {None}
-        self._given = bool(given)
         self._sides = np.full(len(groups), TRAIN, np.uint8)
         self._dealt = np.zeros(len(groups), bool)  # runs whose side is ours to choose
         if not given:
@@ -124,10 +123,20 @@ class Assignment:
         placed = sides < PREDICT
         return Memory(self.source.group_name, self.keys[placed], sides[placed]).joined(memory)
 
-    def _restore(self, memory: Memory) -> None:
+    def _recall(self, memory: Memory) -> np.ndarray:
+        """The remembered side of each group, under its present name or an earlier one."""
         known = memory.sides_of(self.keys)
+        if (known == NOWHERE).any() and (before := self.source.identify(memory.keys)) is not None:
+            order = np.lexsort((memory.sides, before))
+            renamed = Memory(memory.group_name, before[order], memory.sides[order])
+            known = np.where(known == NOWHERE, renamed.sides_of(np.asarray(self.source.identify(self.keys))), known)
+        return known
+
+    def _restore(self, memory: Memory) -> None:
+        known = self._recall(memory)
         was = known[self._group]
-        back = self._dealt & (was <= (VAL if self._given else TEST)) & (was != self._sides)
+        given_as_train = (self._sides == TRAIN) & (self.rules.on_overlap != "keep")
+        back = (self._dealt | given_as_train) & (was != NOWHERE) & (was != self._sides)
         self._sides[back] = was[back]
         leaks = (was == TRAIN) & np.isin(self._sides, (VAL, TEST)) & (self.rules.on_overlap != "keep")
         leaked = self._present(leaks)
@@ -141,7 +150,7 @@ class Assignment:
         self._sides[leaks] = NOWHERE
         changes = {
             "new": int(((known == NOWHERE) & self._present(self._sides < PREDICT)).sum()),
-            "no longer in the data": len(memory.keys) - int((known != NOWHERE).sum()),
+            "no longer in the data": max(0, len(memory.keys) - int((known != NOWHERE).sum())),
             "kept on their stored side against a fresh split": int(self._present(back).sum()),
             "left out of val and test because they were trained on": int(leaked.sum()),
         }

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any, Self
@@ -83,6 +83,18 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Checks that an argument is true or false, and not the text of either."""
+    if value not in (True, False):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def listed(value: Any) -> list[Any]:
+    """An argument that is one item or several, as a list."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     """Checks that an argument is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
@@ -92,7 +104,6 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
 
 def image_size_of(value: Any) -> tuple[int, int]:
     """Checks an `image_size` argument, which is one side or (H, W)."""
-    sides = list(value) if isinstance(value, Collection) and not isinstance(value, str) else [value, value]
-    if len(sides) != 2:
+    if len(sides := listed(value)) not in (1, 2):
         raise ValueError(f"image_size must be one side or (H, W), not {value!r}.")
-    return whole("image_size", sides[0], 1), whole("image_size", sides[1], 1)
+    return whole("image_size", sides[0], 1), whole("image_size", sides[-1], 1)

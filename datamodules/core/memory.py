@@ -1,21 +1,16 @@
-"""Which side each group was on, and the two formats that store it: checkpoint state and split file."""
+"""Which side each group was on, and its form in a checkpoint."""
 
 import json
-import uuid
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from datamodules.core.errors import DataError, reading
-
 SIDES = ("train", "val", "test")
 TRAIN, VAL, TEST, PREDICT, NOWHERE = range(5)
-FILE_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -39,12 +34,14 @@ class Memory:
         return group_name == self.group_name and (not len(self.keys) or keys.dtype.kind == self.keys.dtype.kind)
 
     def joined(self, other: "Memory | None") -> "Memory":
-        """The groups of both, each on the earlier of its sides: once trained on, always trained on."""
+        """The groups of both. A side in `other` stands, unless the group is now trained on."""
         if other is None or not len(other.keys):
             return self
         absent = self.sides_of(other.keys) == NOWHERE
         keys = np.concatenate([self.keys, other.keys[absent]])
-        sides = np.concatenate([np.minimum(self.sides, other.sides_of(self.keys)), other.sides[absent]])
+        was = other.sides_of(self.keys)
+        present = np.where((was == NOWHERE) | (self.sides == TRAIN), self.sides, was)
+        sides = np.concatenate([present, other.sides[absent]])
         order = np.argsort(keys, kind="stable")
         return Memory(self.group_name, keys[order], sides[order])
 
@@ -62,45 +59,3 @@ class Memory:
         if keys.dtype == np.uint8:
             keys = np.array(json.loads(zlib.decompress(keys.tobytes())), str)
         return cls(state["grouped_by"], keys, state["sides"].cpu().numpy(), "the checkpoint")
-
-
-def read_split_file(file: Path) -> Memory | None:
-    """The file's groups, or None if there is no file yet."""
-    if not file.exists():
-        return None
-    with reading(file, "a split file"):
-        content = json.loads(file.read_bytes())
-    if not isinstance(content, dict) or not {"version", "grouped_by"} <= content.keys():
-        raise DataError(f'{file}: has no "version" and "grouped_by", so it is not a split file.')
-    if content["version"] != FILE_VERSION:
-        raise DataError(
-            f"{file}: has version {content['version']!r}, and this release reads version {FILE_VERSION}. "
-            "Upgrade datamodules."
-        )
-    if unknown := content.keys() - {"version", "grouped_by", *SIDES}:
-        raise DataError(f"{file}: has the key {min(unknown)!r}. The sides are {', '.join(SIDES)}.")
-    lists = [content.get(side, []) for side in SIDES]
-    listed = [key for keys in lists for key in (keys if isinstance(keys, list) else [None])]
-    if {type(key) for key in listed} not in (set(), {int}, {str}):
-        raise DataError(f"{file}: each side must list group keys, either all integers or all strings.")
-    with reading(file, "a split file", OverflowError):
-        keys = np.array(listed, str if listed and isinstance(listed[0], str) else np.int64)
-    sides = np.repeat(np.arange(3, dtype=np.uint8), [len(keys) for keys in lists])
-    distinct, first, places = np.unique(keys, return_index=True, return_inverse=True)
-    if (twice := sides[first][places] != sides).any():
-        raise DataError(f"{file}: lists group {keys[twice][0].item()!r} on two sides. Keep one of them.")
-    return Memory(content["grouped_by"], distinct, sides[first], str(file))
-
-
-def write_split_file(file: Path, memory: Memory) -> None:
-    """Replaces the file in one step, so that a reader sees either the old or the new one."""
-    content: dict[str, Any] = {"version": FILE_VERSION, "grouped_by": memory.group_name}
-    content |= {name: memory.keys[memory.sides == side].tolist() for side, name in enumerate(SIDES)}
-    file = file.resolve()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
-    try:
-        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)

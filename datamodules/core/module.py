@@ -14,26 +14,18 @@ from lightning.pytorch.utilities.parsing import collect_init_args
 
 from datamodules.core import report
 from datamodules.core.assignment import Assignment
-from datamodules.core.cache import Cache, default_folder, digest
+from datamodules.core.cache import Cache, default_folder
 from datamodules.core.dataset import SplitDataset
-from datamodules.core.errors import DataError, log, one_of, whole
+from datamodules.core.errors import DataError, flag, log, one_of, whole
 from datamodules.core.hparams import NamedHook, plain
 from datamodules.core.loader import Loader, TrainLoader
-from datamodules.core.memory import Memory, read_split_file, write_split_file
-from datamodules.core.paths import (
-    SPLITS,
-    Input,
-    PathArgument,
-    PathLike,
-    absolute,
-    check_path,
-    find_files,
-    find_inputs,
-)
+from datamodules.core.memory import Memory
+from datamodules.core.paths import SPLITS, Input, PathArgument, PathLike, absolute, check_path, find_files, find_inputs
 from datamodules.core.resume import FORMAT, ResumeCallback, position_from_state, position_state
 from datamodules.core.schedule import Cursor
 from datamodules.core.source import Batch, Hook, Source
 from datamodules.core.split import SplitRules
+from datamodules.core.split_file import SplitFile
 from transforms import buffers
 
 if TYPE_CHECKING:
@@ -103,14 +95,14 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         self.batch_size = whole("batch_size", batch_size, 1)
         self.seed = whole("seed", seed, 0)
         self.rules = SplitRules(fractions, split_seed, folds, fold, on_overlap)
-        self.split_file = None if split_file is None else absolute(split_file)
+        self.split_file = None if split_file is None else SplitFile(Path(absolute(split_file, "split_file")))
         self.num_workers = None if num_workers is None else whole("num_workers", num_workers, 0)
-        self.drop_last = drop_last
+        self.drop_last = flag("drop_last", drop_last)
         self.transform: Hook | None = NamedHook(transform) if isinstance(transform, str) else transform
         if transform is not None and not callable(self.transform):
             raise ValueError(f"transform must be a function (batch, context) -> batch, not {transform!r}.")
         self.transform_on = one_of("transform_on", transform_on, ("auto", "loader", "device"))
-        self.cache_dir = None if cache_dir is None else absolute(cache_dir)
+        self.cache_dir = None if cache_dir is None else absolute(cache_dir, "cache_dir")
         self.cursor = Cursor()
         self._stored: dict[str, Any] | None = None
         self._forget_data()
@@ -122,7 +114,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
             arguments["path"] = absolute(arguments["path"])
         elif arguments["path"] is path:
             arguments["path"] = self.path
-        arguments |= {"split_file": self.split_file, "cache_dir": self.cache_dir}
+        arguments |= {"split_file": self.split_file and self.split_file.file, "cache_dir": self.cache_dir}
         self.hparams.update({key: plain(value) for key, value in arguments.items() if key not in self.unsaved})
 
     def _forget_data(self) -> None:
@@ -161,25 +153,14 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         if self._split is None:
             inputs, source = self._opened
             assignment, stored = Assignment(source, inputs, self.rules), self._stored
+            remembered = Memory.from_state(stored["split"]) if stored else None
             if self.split_file is not None:
-                self._follow_split_file(assignment, Path(self.split_file))
+                self.split_file.follow(assignment, remembered, self.cache)
             assignment.fold()
-            memory = assignment.obey(Memory.from_state(stored["split"]) if stored else None)
+            memory = assignment.obey(remembered)
             fitted = source.fit(assignment.rows("train"), stored["fitted"] if stored else None)
             self._split = _Split(assignment, memory, fitted)
         return self._split
-
-    def _follow_split_file(self, assignment: Assignment, file: Path) -> None:
-        with self.cache.lock(f"split-{digest(file.resolve())}"):
-            listed = read_split_file(file)
-            if listed is not None and not listed.fits(assignment.source.group_name, assignment.keys):
-                raise DataError(
-                    f"{file}: lists groups by {listed.group_name}, and its keys are not those of this data, "
-                    f"which is grouped by {assignment.source.group_name}. Pass another split_file."
-                )
-            memory = assignment.obey(listed)
-            if listed is None or not np.array_equal(memory.sides, listed.sides):
-                write_split_file(file, memory)
 
     @property
     def assignment(self) -> Assignment:
@@ -231,6 +212,9 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         """Validates and splits the data, once."""
         self._ready()
         if (trainer := self.running_trainer) is not None:
+            split = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}.get(stage or "")
+            if split is not None and not len(self.assignment.rows(split)):
+                raise DataError(f"{self.cache.owner}: the {split} split has no rows. Check path and fractions.")
             ResumeCallback.attach(self, trainer)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -261,6 +245,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         return {
             "format": FORMAT,
             "version": STATE_VERSION,
+            "seed": self.seed,
             "position": position_state(self.cursor.position),
             "split": dict(split.memory.state),
             "fitted": split.fitted,
@@ -273,6 +258,8 @@ class DataModule(LightningDataModule, Generic[SourceType]):
                 f"release reads version {STATE_VERSION}. Upgrade datamodules."
             )
         self.cursor.seek(position_from_state(state_dict["position"]))
+        if self.cursor.position.done and (seed := state_dict["seed"]) != self.seed:
+            log.warning("The checkpoint stopped in mid-epoch with seed=%d, so that epoch is not exact.", seed)
         self._stored, self._split = state_dict, None
         if self._opened is not None:
             self._ready()

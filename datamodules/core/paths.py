@@ -24,7 +24,9 @@ class Input(NamedTuple):
     split: str | None = None
 
 
-def absolute(path: PathLike) -> str:
+def absolute(path: PathLike, name: str = "path") -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ValueError(f"{name} must be a path, not {path!r}.")
     return str(Path(path).expanduser().absolute())
 
 

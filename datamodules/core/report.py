@@ -25,7 +25,7 @@ def as_text(summary: dict[str, Any]) -> str:
     leaks = {pair: count for pair, count in summary["shared_groups"].items() if count}
     facts = {
         "grouped by": summary["grouped_by"],
-        "leak check": f"FAILED, shared groups: {_words(leaks)}" if leaks else "passed, no group is in two splits",
+        "leak check": f"LEAKS, kept by on_overlap: {_words(leaks)}" if leaks else "passed, no group is in two splits",
         "fingerprint": summary["fingerprint"],
         **summary["facts"],
     }

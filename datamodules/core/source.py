@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from datamodules.core.context import Context
 
@@ -56,6 +55,10 @@ class Source:
         """The built-in hook: from the compact batch, as tensors on any device, to the model's input."""
         return batch
 
+    def identify(self, keys: np.ndarray) -> np.ndarray | None:
+        """For keys that a rename changes: the part of each that stays, by which a stored split knows it again."""
+        return None
+
     def by_row(self) -> "Source":
         """This source in a layout whose values all have one entry a row, as a `Dataset` needs."""
         return self
@@ -90,8 +93,3 @@ def offsets_of(lengths: Any) -> np.ndarray:
 def spread(values: Any) -> dict[str, float]:
     """Least, median and greatest, for `describe`."""
     return {"min": np.min(values).item(), "median": np.median(values).item(), "max": np.max(values).item()}
-
-
-def named_key(name: str, content: np.ndarray) -> str:
-    """A group key for a recording: its name, and a digest that tells it from another of the same name."""
-    return f"{name}#{xxhash.xxh32_hexdigest(content.astype('<f4').tobytes())}"

@@ -88,7 +88,9 @@ class Encoder:
         self.max_length = min(limit or LONGEST, LONGEST) if max_length is None else max_length
         if limit is not None and self.max_length > limit:
             raise DataError(f"{name}: its model takes {limit} tokens, so max_length cannot be {max_length}.")
-        check_lengths(self.max_length, head_length)
+        check_lengths(max_length, head_length)
+        if self.max_length <= head_length + 4:
+            raise DataError(f"{name}: its model takes {self.max_length} tokens. Pass a head_length well below that.")
         self.head_length, self.strict = head_length, strict
 
     @cached_property
@@ -102,9 +104,9 @@ class Encoder:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of everything that decides the ids."""
+        """Of the tokenizer's content."""
         special = [self.cls, self.sep, self.mask, self.pad, sorted(self._reserved)]
-        return digest(self._backend.to_str(), special, self.max_length, self.head_length, self.strict)
+        return digest(self._backend.to_str(), special)
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in self.__dict__.items() if key != "_backend"}  # pickling loses its flag

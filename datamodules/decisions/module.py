@@ -1,11 +1,12 @@
 """The typed-decisions DataModule."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from datamodules.core.errors import DataError, one_of
+from datamodules.core.errors import DataError, flag, one_of
 from datamodules.core.module import DataModule
-from datamodules.core.paths import Input, PathArgument
+from datamodules.core.paths import Input, PathArgument, absolute
 from datamodules.core.source import Batch
 from datamodules.decisions.encoder import Encoder, check_lengths
 from datamodules.decisions.source import DecisionsSource, Options
@@ -54,18 +55,16 @@ class DecisionsDataModule(DataModule[DecisionsSource]):
         check_lengths(max_length, head_length)
         if not isinstance(group_by, str | None):
             raise ValueError(f"group_by must be the name of a field, not {group_by!r}.")
-        self.tokenizer, self.max_length, self.head_length, self.strict = (
-            tokenizer,
-            max_length,
-            head_length,
-            strict,
-        )
+        if isinstance(tokenizer, str | Path) and Path(tokenizer).expanduser().is_dir():
+            tokenizer = self.hparams["tokenizer"] = absolute(tokenizer)
+        self.tokenizer, self.max_length, self.head_length = tokenizer, max_length, head_length
+        self.strict = flag("strict", strict)
         self.options = Options(
             one_of("rendering", rendering, ("julia", "laya")),
             None if group_by == "state" else group_by,
-            require_teacher,
-            bucket_by_length,
-            shuffle_options,
+            flag("require_teacher", require_teacher),
+            flag("bucket_by_length", bucket_by_length),
+            flag("shuffle_options", shuffle_options),
         )
 
     @property

@@ -43,7 +43,8 @@ class DecisionsSource(Source):
         self.inputs, self.encoder, self.options = inputs, encoder, options
         files = [item.path for item in inputs]
         build = Builder(files, encoder, options.rendering, options.group_by)
-        settings = [encoder.fingerprint, options.rendering, options.group_by]
+        settings = [encoder.fingerprint, encoder.max_length, encoder.head_length, encoder.strict]
+        settings += [options.rendering, options.group_by]
         size = 3 * sum(file.stat().st_size for file in files if file.exists())
         arrays = cache.arrays("decisions", files, build, settings, size, LAYOUT)
         self._columns = dict(zip(ROW, arrays["rows"].T, strict=True))
@@ -100,6 +101,13 @@ class DecisionsSource(Source):
                     problems.add(
                         f"{self._where(start + missing.argmax())}: has no {self.options.group_by!r} to group by."
                     )
+
+    def fit(self, rows: np.ndarray, stored: dict[str, Any] | None) -> dict[str, Any]:
+        fitted = {"tokenizer": self.encoder.fingerprint, "rendering": self.options.rendering}
+        for name in fitted:
+            if stored and stored[name] != fitted[name]:
+                log.warning("The %s is not the one that the checkpoint was trained with, so ids differ.", name)
+        return fitted
 
     def supervised(self, rows: np.ndarray) -> np.ndarray:
         """Which rows have a label or a teacher."""

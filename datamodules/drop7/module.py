@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from datamodules.core.errors import flag
 from datamodules.core.module import DataModule
 from datamodules.core.paths import Input, PathArgument
 from datamodules.core.source import Batch
@@ -34,7 +35,7 @@ class Drop7DataModule(DataModule[Drop7Source]):
             batch_size: Rows per process.
         """
         super().__init__(path, batch_size=batch_size, **common)
-        self.mirror, self.keep_explored = mirror, keep_explored
+        self.mirror, self.keep_explored = flag("mirror", mirror), flag("keep_explored", keep_explored)
 
     def open(self, inputs: list[Input]) -> Drop7Source:
         return Drop7Source(inputs, self.mirror, self.keep_explored)

@@ -1,12 +1,13 @@
 """The LIBERO DataModule."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from datamodules.core.errors import image_size_of, one_of, whole
+from datamodules.core.errors import flag, image_size_of, listed, one_of, whole
 from datamodules.core.module import DataModule
 from datamodules.core.paths import Input, PathArgument
 from datamodules.core.source import Batch
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 
 
 def _check_bounds(bounds: Sequence[Sequence[float]]) -> np.ndarray:
-    corners = np.array(bounds, np.float32)
+    corners = np.empty(0)
+    with suppress(TypeError, ValueError):
+        corners = np.array(bounds, np.float32)
     corners = corners.T.copy() if corners.shape == (3, 2) else corners
     if corners.shape != (2, 3) or not np.isfinite(corners).all() or (corners[0] >= corners[1]).any():
         raise ValueError(f"bounds must be ((x, y, z) low, (x, y, z) high), with low below high, not {bounds!r}.")
@@ -64,10 +67,10 @@ class LiberoDataModule(DataModule[LiberoSource]):
             batch_size: Rows per process.
         """
         super().__init__(path, batch_size=batch_size, **common)
-        chosen = None if tasks is None else [tasks] if isinstance(tasks, int | str) else list(tasks)
+        chosen = None if tasks is None else listed(tasks)
         if chosen == [] or np.shape(grid) != (3,):
             raise ValueError(f"tasks must name at least one task and grid three sizes, not {tasks!r} and {grid!r}.")
-        self.cache_frames = cache_frames
+        self.cache_frames = flag("cache_frames", cache_frames)
         self.options = Options(
             benchmark=benchmark,
             tasks=chosen and [task if isinstance(task, str) else whole("a task", task, 0) for task in chosen],

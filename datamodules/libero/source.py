@@ -14,7 +14,8 @@ from datamodules.core.context import Context
 from datamodules.core.errors import DataError, log
 from datamodules.core.frames import FrameStore
 from datamodules.core.paths import Input
-from datamodules.core.source import Batch, Source, named_key, offsets_of, spread
+from datamodules.core.recordings import digests_of, join_copies, recording_key
+from datamodules.core.source import Batch, Source, offsets_of, spread
 from datamodules.core.tracks import Size
 from datamodules.libero.demo import Demo, is_rigid
 from datamodules.libero.discovery import read_demos
@@ -62,7 +63,7 @@ class LiberoSource(Source):
             log.warning("%d demo(s) are too short to have a target, and are left out.", self._too_short)
         demos = [found[number][1] for number in usable]
         self._lengths = np.array([demo.frames.count for demo in demos])
-        self.groups = np.array([named_key(f"{demo.task}/{demo.name}", demo.position) for demo in demos])
+        self.groups = join_copies([recording_key(f"{x.task}/{x.name}", x.position) for x in demos], inputs)
         self.origins = np.array([found[number][0] for number in usable])
         self.strata = np.array([demo.task for demo in demos])
         self.run_lengths = self._lengths - options.frame_stride
@@ -84,6 +85,9 @@ class LiberoSource(Source):
                 self._six[frames] = rotation_to_6d(torch.from_numpy(rotation.as_matrix())).numpy()
         settings = [options.benchmark, options.tasks, options.max_demos, options.size]
         self.frames = FrameStore("libero", [demo.frames for demo in demos], options.size, cache, settings)
+
+    def identify(self, keys: np.ndarray) -> np.ndarray:
+        return digests_of(keys)
 
     def _demo_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._first_row, rows, "right") - 1

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 import torch
 
+from datamodules.core.errors import DataError
 from datamodules.core.tracks import Size, Track
 from datamodules.multiview.scene import View, pinhole
 from transforms import resize_intrinsics
@@ -48,6 +49,8 @@ class Undistorted(Track):
 
 def undistort(view: View, lenses: Sequence[Lens], calibration: Path) -> View:
     if any(lens.fisheye or any(lens.coefficients) for lens in lenses):
+        if not np.isfinite(view.K).all():
+            raise DataError(f"{calibration}: gives lens distortion, but no focal length to remove it with.")
         view.colour = Undistorted(view.colour, view, lenses, calibration)
         view.depth = view.depth and Undistorted(view.depth, view, lenses, calibration)
     return view

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from datamodules.core.errors import image_size_of, whole
+from datamodules.core.errors import flag, image_size_of, whole
+from datamodules.core.hparams import plain
 from datamodules.core.module import DataModule
 from datamodules.core.paths import Input, PathArgument, absolute
 from datamodules.core.source import Batch
@@ -69,11 +70,16 @@ class MultiViewDataModule(DataModule[MultiViewSource]):
         self.settings = Settings(
             frame_stride, cameras, reference_camera, clip_depth, scale_depth, scale_scene, depth_unit
         )
+        if not isinstance(overrides, Mapping | None) or not all(
+            isinstance(x, Mapping) for x in (overrides or {}).values()
+        ):
+            raise ValueError(f"overrides must give each folder a dict of settings, not {overrides!r}.")
         self.overrides = {absolute(folder): dict(changes) for folder, changes in (overrides or {}).items()}
         for changes in self.overrides.values():
             self.settings.changed(changes)
+        self.hparams["overrides"] = plain(self.overrides) or None
         self.image_size = None if image_size is None else image_size_of(image_size)
-        self.skip_missing, self.cache_frames = skip_missing, cache_frames
+        self.skip_missing, self.cache_frames = flag("skip_missing", skip_missing), flag("cache_frames", cache_frames)
 
     @property
     def scene_paths(self) -> list[Path]:

@@ -12,7 +12,7 @@ from natsort import natsorted
 
 from datamodules.core.errors import DataError, Problems, log, reading
 from datamodules.core.paths import in_order
-from datamodules.core.source import named_key
+from datamodules.core.recordings import recording_key
 from datamodules.core.tracks import IMAGE_SUFFIXES, ImageFiles, Size
 from datamodules.multiview.lens import Lens, undistort
 from datamodules.multiview.scene import DepthFiles, Scene, View, as_poses, pinhole, read_json
@@ -92,14 +92,19 @@ def _lens(file: Path, frame: Frame) -> Lens:
     return Lens(tuple(map(float, (k1, k2, p1, p2, k3))))
 
 
+def _image_of(file: Path, frame: Frame) -> str | None:
+    """Blender leaves off the suffix."""
+    candidates = (_name(frame["file_path"]) + suffix for suffix in ("", *IMAGE_SUFFIXES))
+    return next((image for image in candidates if (file.parent / image).is_file()), None)
+
+
 def _with_images(file: Path, frames: list[Frame], skip_missing: bool) -> dict[int, str]:
-    """The image of each frame that has one. Blender leaves off the suffix."""
+    """The image of each frame that has one."""
     names = {}
     with Problems() as problems:
         for number, frame in enumerate(frames):
-            name = _name(frame["file_path"])
-            candidates = (name + suffix for suffix in ("", *IMAGE_SUFFIXES))
-            if found := next((image for image in candidates if (file.parent / image).is_file()), None):
+            name = frame["file_path"]
+            if found := _image_of(file, frame):
                 names[number] = found
             elif not skip_missing:
                 problems.add(
@@ -112,10 +117,16 @@ def _with_images(file: Path, frames: list[Frame], skip_missing: bool) -> dict[in
     return names
 
 
+def _key(file: Path, listed: list[Frame]) -> str:
+    """The files of one folder show one scene, which its main file, or else its training file, stands for."""
+    main = min(files_in(file.parent), key=lambda other: "train" not in other.name.lower(), default=file)
+    frames = listed if main == file else _frames(main)
+    image = _image_of(main, frames[0])
+    return recording_key(file.resolve().parent.name, _poses(main, frames), image and main.parent / image)
+
+
 def read_scene(file: Path, skip_missing: bool) -> Scene:
     listed = _frames(file)
-    first = next(iter(files_in(file.parent)), file)  # the files of one folder show one scene
-    key = named_key(file.resolve().parent.name, _poses(first, listed if first == file else _frames(first)))
     names = _with_images(file, listed, skip_missing)
     frames, colour = (
         [listed[number] for number in names],
@@ -129,4 +140,4 @@ def read_scene(file: Path, skip_missing: bool) -> Scene:
             view.depth = DepthFiles([name and file.parent / _name(name) for name in depths], file)
             view.depth_unit = float(frames[0].get("integer_depth_scale", view.depth_unit))
         lenses = [_lens(file, frame) for frame in frames]
-        return Scene(file, key, [undistort(view, lenses, file)], float(frames[0].get("fps", 0)))
+        return Scene(file, _key(file, listed), [undistort(view, lenses, file)], float(frames[0].get("fps", 0)))

@@ -34,19 +34,22 @@ class Settings:
 
     def views(self, scene: Scene) -> tuple[list[View], int | None]:
         """The chosen views, and the place among them of the reference camera."""
-        views = scene.views
-        if self.cameras is not None:
-            views = [views[_place(scene, views, camera)] for camera in self.cameras]
-        return views, None if self.reference_camera is None else _place(scene, views, self.reference_camera)
+        places = [*range(len(scene.views))] if self.cameras is None else [_place(scene, x) for x in self.cameras]
+        views = [scene.views[place] for place in places]
+        if self.reference_camera is None:
+            return views, None
+        if (reference := _place(scene, self.reference_camera)) not in places:
+            raise DataError(f"{scene.path}: reference_camera {self.reference_camera!r} is not among cameras.")
+        return views, places.index(reference)
 
 
-def _place(scene: Scene, views: list[View], camera: str | int) -> int:
-    names = [view.name for view in views]
+def _place(scene: Scene, camera: str | int) -> int:
+    names = [view.name for view in scene.views]
     if str(camera) in names:
         return names.index(str(camera))
     if isinstance(camera, int) and 0 <= camera < len(names):
         return camera
-    raise DataError(f"{scene.path}: camera {camera!r} is not among those in use with images: {', '.join(names)}.")
+    raise DataError(f"{scene.path}: camera {camera!r} is not among those with images: {', '.join(names)}.")
 
 
 def settings_for(inputs: Sequence[Input], base: Settings, overrides: Mapping[str, Mapping[str, Any]]) -> list[Settings]:

@@ -13,6 +13,7 @@ from datamodules.core.context import Context
 from datamodules.core.errors import DataError, Problems, log
 from datamodules.core.frames import FrameStore
 from datamodules.core.paths import Input
+from datamodules.core.recordings import digests_of, join_copies
 from datamodules.core.source import Batch, Source, offsets_of, spread
 from datamodules.core.tracks import Size, Track
 from datamodules.multiview.discovery import read_scene
@@ -99,7 +100,7 @@ class MultiViewSource(Source):
         self._lengths = np.array([take.length for take in takes])
         self._strides = np.array([take.settings.frame_stride for take in takes])
         self._spans = (num_frames - 1) * self._strides + 1
-        self.groups = np.array([take.scene.key for take in takes])
+        self.groups = join_copies([take.scene.key for take in takes], inputs)
         self.origins = np.array([take.origin for take in takes])
         self.run_lengths = self._clips = self._lengths // self._spans
         self._first_row, self._first_frame = offsets_of(self._clips), offsets_of(self._lengths)
@@ -110,6 +111,9 @@ class MultiViewSource(Source):
         self.colour = FrameStore("colour", [view.colour for view in views], self.size, cache, choices)
         depths = [view.depth or NoDepth(view.colour.count) for view in views]
         self.depth = FrameStore("depth", depths, self.size, cache, choices)
+
+    def identify(self, keys: np.ndarray) -> np.ndarray:
+        return digests_of(keys)
 
     def _long_enough(self, found: list[Take]) -> list[Take]:
         takes = [take for take in found if take.length > (self.num_frames - 1) * take.settings.frame_stride]

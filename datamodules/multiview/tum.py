@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from datamodules.core.errors import DataError, reading
-from datamodules.core.source import named_key
+from datamodules.core.recordings import recording_key
 from datamodules.core.tracks import ImageFiles, Size
 from datamodules.multiview.lens import Lens, undistort
 from datamodules.multiview.scene import DepthFiles, Scene, View, pinhole
@@ -85,4 +85,9 @@ def read_scene(folder: Path) -> Scene:
             view.depth = DepthFiles(files, listing, folder / "rgb.txt")
     view = undistort(view, [Lens(calibration[4:])] * len(times), folder / "calibration.txt")
     interval = np.median(np.diff(times)) if len(times) > 1 else 0
-    return Scene(folder, named_key(folder.resolve().name, poses), [view], 1 / interval if interval else 0.0)
+    return Scene(
+        folder,
+        recording_key(folder.resolve().name, poses, folder / names[0]),
+        [view],
+        1 / interval if interval else 0.0,
+    )

@@ -9,7 +9,7 @@ import torch
 
 from datamodules.core.errors import DataError, log, reading
 from datamodules.core.mapped import load_npz
-from datamodules.core.source import named_key
+from datamodules.core.recordings import recording_key
 from datamodules.core.tracks import ImageFiles, Track, Video
 from datamodules.multiview.scene import DepthFiles, Scene, View, as_poses, read_json
 from transforms import sanitize_poses
@@ -88,4 +88,5 @@ def read_scene(folder: Path) -> Scene:
         fps = float(metadata.get("framerate") or 0)
     if not views:
         raise DataError(f"{folder / 'rgb'}: holds images for none of the cameras {names}.")
-    return Scene(folder, named_key(folder.resolve().name, views[0].poses), views, fps)
+    key = recording_key(folder.resolve().name, views[0].poses, next(views[0].colour.files()))
+    return Scene(folder, key, views, fps)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import torch
 
-from datamodules.core.errors import DataError, one_of, whole
+from datamodules.core.errors import DataError, flag, listed, one_of, whole
 from datamodules.core.loader import Loader
 from datamodules.core.module import DataModule
 from datamodules.core.paths import Input, PathLike
@@ -48,11 +48,11 @@ class UGCDataModule(DataModule[UGCSource]):
         if not isinstance(self.path, list) or len(self.path) != 1:
             raise ValueError(f"path must be the one root of the release, which has its own splits, not {path!r}.")
         self.root = Path(self.path[0])
-        names = [train_splits] if isinstance(train_splits, str) else train_splits
+        names = listed(train_splits)
         self.train_splits = list(dict.fromkeys(one_of("train_splits", name, ("A_train", "B_train")) for name in names))
         self.options = Options(
             one_of("subset", subset, ("paired", "all")),
-            packed,
+            flag("packed", packed),
             None if max_posts is None else whole("max_posts", max_posts, 0),
             None if max_images is None else whole("max_images", max_images, 0),
         )

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.tuner import Tuner
 
+from datamodules import DataError
 from datamodules.testing import Probe, assert_same, quiet_trainer
 from datamodules.testing.contract import add_noise
 from tests.core.numbers import Numbers, sides, write
@@ -88,6 +89,11 @@ def test_fit_after_the_learning_rate_finder_starts_at_the_beginning(make, tmp_pa
 
 def test_predict_covers_test_in_source_order(make):
     assert torch.cat(quiet_trainer().predict(Probe(), make(batch_size=3))).tolist() == make().indices("test").tolist()
+
+
+def test_a_stage_with_no_rows_is_an_error(make):
+    with pytest.raises(DataError, match="the test split has no rows"):
+        quiet_trainer().test(Probe(), make(fractions=(0.5, 0.5, 0)))
 
 
 def test_log_infers_the_batch_size(make):

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError, DatasetDataModule
-from datamodules.core.memory import Memory, read_split_file, write_split_file
+from datamodules.core.memory import Memory
+from datamodules.core.split_file import read_split_file, write_split_file
 from datamodules.testing import Probe, quiet_trainer
 from datamodules.testing.contract import rows_of
 from tests.core.numbers import Numbers, sides, write
@@ -69,6 +70,23 @@ def test_a_trained_group_in_a_given_test_split_is_handled_by_on_overlap(tmp_path
     assert sides(restored(Numbers(path, on_overlap="drop"), state))["test"] == [4]
     assert sides(restored(Numbers(path, on_overlap="keep"), state))["test"] == [3, 4]
     assert rows_of(restored(Numbers({"predict": path["test"]}), state).predict_dataloader()) == [0, 1]
+
+
+def test_held_out_groups_stay_held_out_when_all_data_is_given_as_train(tmp_path):
+    file = write(tmp_path / "a.txt", range(30))
+    first = Numbers(file, split_file=tmp_path / "split.json")
+    state, text = first.state_dict(), (tmp_path / "split.json").read_text()
+    assert sides(restored(Numbers({"train": file}, split_seed=1), state)) == sides(first)
+    assert sides(Numbers({"train": file}, split_seed=1, split_file=tmp_path / "split.json")) == sides(first)
+    assert (tmp_path / "split.json").read_text() == text
+
+
+def test_a_split_file_that_is_first_written_on_resume_has_the_checkpoints_split(tmp_path):
+    first = Numbers(write(tmp_path / "a.txt", range(30)))
+    resumed = Numbers(first.path, split_seed=3, split_file=tmp_path / "split.json")
+    resumed.setup()
+    resumed.load_state_dict(first.state_dict())
+    assert sides(Numbers(first.path, split_seed=3, split_file=tmp_path / "split.json")) == sides(first)
 
 
 def test_one_split_file_serves_every_fold(tmp_path):

@@ -102,7 +102,7 @@ def test_overlap_is_dropped_from_the_earlier_split_or_kept(overlapping):
     kept = Numbers(overlapping, on_overlap="keep")
     assert sides(kept)["train"] == [1, 2, 3, 5]
     assert kept.indices("predict").tolist() == [10]
-    assert "FAILED" in repr(kept)
+    assert "LEAKS" in repr(kept)
 
 
 def test_val_is_cut_from_a_given_train_by_group(tmp_path):

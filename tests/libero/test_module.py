@@ -138,6 +138,18 @@ def test_every_task_is_in_every_split_and_tasks_can_be_chosen(sample):
         everything(sample("libero"), benchmark="libero_goal")
 
 
+def test_a_demo_is_known_again_after_a_copy_or_a_rename(sample, tmp_path):
+    original = LiberoDataModule(sample("libero"), image_size=8)
+    mine = shutil.copytree(sample("libero") / "libero_spatial", tmp_path / "mine")
+    with pytest.raises(DataError, match="train and val share 8 group"):
+        LiberoDataModule({"train": sample("libero"), "val": mine}, image_size=8).setup()
+    both = LiberoDataModule([sample("libero"), mine], image_size=8)
+    assert [len(both.indices(x)) for x in ("val", "test")] == [2 * len(original.indices(x)) for x in ("val", "test")]
+    renamed = LiberoDataModule(mine, image_size=8, split_seed=1)
+    renamed.load_state_dict(original.state_dict())
+    assert np.array_equal(renamed.indices("test"), original.indices("test"))
+
+
 def test_numeric_order_jpeg_and_stray_files(demo, tmp_path):
     expected = everything(demo, image_size=96)
     for file in sorted((demo / "frames").iterdir()):

@@ -92,6 +92,18 @@ def test_scenes_of_one_name_overlap_only_if_they_are_the_same_recording(tmp_path
     assert len(caught.value.problems) == 1
 
 
+def test_a_blender_scene_keeps_its_key_when_a_part_is_added(tmp_path):
+    (write_nerf(tmp_path, shoot(2)) / "transforms.json").rename(tmp_path / "transforms_train.json")
+    before = MultiViewDataModule({"test": tmp_path}, 1).groups("test")
+    (write_nerf(tmp_path, shoot(1)) / "transforms.json").rename(tmp_path / "transforms_test.json")
+    assert np.array_equal(MultiViewDataModule({"test": tmp_path}, 1).groups("test"), before)
+
+
+def test_the_reference_camera_is_numbered_as_in_the_scene(sample):
+    poses = clip(sample("multiview") / "scene_0", cameras=[1, 0], reference_camera=1)["cams"].Tcw
+    assert torch.allclose(poses[0, 0, 0], torch.eye(4), atol=1e-6)
+
+
 def test_short_scenes_are_counted_and_none_long_enough_is_an_error(tmp_path, caplog):
     write_nerf(tmp_path / "long", shoot(5))
     write_nerf(tmp_path / "short", shoot(4))

@@ -109,6 +109,12 @@ def test_options_beat_a_new_config_which_beats_the_checkpoint(options):
     assert (data.options.size, data.batch_size, data.seed) == ((24, 24), 3, 5)
 
 
+@pytest.mark.parametrize("option", ["--trainer.val_check_interval=1000", "--model.lr=-1", "--model.width=8"])
+def test_an_option_that_fails_late_gets_a_message_too(options, fails, option):
+    fit("drop7", options)
+    assert fails("fit", last("drop7"), "--trainer.max_epochs=2", option).startswith("error: ")
+
+
 def test_a_script_needs_no_config(options, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["drop7.py", "fit", *options("drop7"), *SMALL["drop7"], *SHORT])
     script("drop7")
@@ -120,7 +126,8 @@ def test_fusion_beats_text_alone_and_fine_tuning_starts_from_the_first_run():
     settings = ["fit", "--config=ugc", "--data.path=data", *QUIET, "--trainer.max_epochs=4"]
     main([*settings, "--model.text_only=true"])
     main([*settings, "--data.train_splits=[B_train]"])
-    tuned = run(["fit", last("ugc", 1), "--data.train_splits=[A_train]", "--trainer.max_epochs=8"])
+    tuned = run(["fit", last("ugc", 1), "--data.train_splits=[A_train]", "--trainer.max_epochs=8", "--model.lr=2e-3"])
+    assert tuned.trainer.lr_scheduler_configs[0].scheduler.base_lrs == [2e-3]
     assert tuned.trainer.global_step == 4 * 3 + 4 * 7
     assert metrics("ugc", 2)["val_auroc"] > metrics("ugc", 0)["val_auroc"] + 0.08
 
@@ -132,6 +139,7 @@ def test_fusion_beats_text_alone_and_fine_tuning_starts_from_the_first_run():
         (["fit", "--config=drop7", "--data.path=x", "--data.fractions=[1, 1, 1]"], "fractions must be"),
         (["fit", "--config=drop7", "--data.path=x", "--data.colour=red"], "colour"),
         (["fit", "--config=absent.yaml"], "absent.yaml: is missing"),
+        (["test", "--config=drop7", "--ckpt_path=last"], "last: is missing"),
         (["test", "--ckpt_path=absent.ckpt"], "absent.ckpt: is missing"),
         (["test", f"--ckpt_path={__file__}"], "cannot be read as a checkpoint"),
         (["test", f"--ckpt_path={Path(__file__).parents[1] / 'stored/checkpoint-v1.ckpt'}"], "Pass --config"),
