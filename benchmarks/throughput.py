@@ -52,7 +52,7 @@ def run_peer(peer: str, name: str, folder: str, tuned: bool) -> float:
     rates = []
     for workers in (0, cores()):
         with closing(PEERS[peer](peer_batches(name, Path(folder), tuned), workers)) as batches:
-            rates.append(rows_per_second(batches, 1))
+            rates.append(rows_per_second(batches, 0.75))
     return max(rates)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transforms import depth as depths
 from transforms.camera import Camera, sanitize_intrinsics, sanitize_poses
+from transforms.depth import adjust_depths
 from transforms.timeline import FRAME_ENTRIES, Timeline, camera_of, clip_times, key_at, time_of
 from transforms.window import strided_fps, temporal_window
 
@@ -64,14 +64,9 @@ class DataTransforms:
         batch = self._window(batch, stride, max(frame_trim or 0, 0), frame_offset)
         if batch.get("cams") is None and batch.get("extrinsics") is not None:
             self._add_cameras(batch)
-        steps = [
-            (depths.clip_depth, clip_depth),
-            (depths.scale_depth, scale_depth),
-            (depths.scale_depth, self.scale_scene),
-        ]
-        for step, setting in steps:
-            if setting is not None and batch.get("depth"):
-                batch["depth"] = {key: step(depth, setting) for key, depth in batch["depth"].items()}
+        for limit, factor in ((clip_depth, scale_depth), (None, self.scale_scene)):
+            if (limit, factor) != (None, None) and (depths := batch.get("depth")):
+                batch["depth"] = dict(zip(depths, adjust_depths([*depths.values()], limit, factor), strict=True))
         if self.scale_scene is not None and batch.get("cams"):
             batch["cams"] = {key: camera.scaled(self.scale_scene) for key, camera in batch["cams"].items()}
         batch["prepared"] = True

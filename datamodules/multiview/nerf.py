@@ -63,8 +63,8 @@ def _poses(file: Path, frames: list[Frame]) -> np.ndarray:
 def _focal(frame: Frame, axis: str, extent: float) -> float | None:
     if f"fl_{axis}" in frame:
         return float(frame[f"fl_{axis}"])
-    angle = math.radians(frame[f"{axis}_fov"]) if f"{axis}_fov" in frame else frame.get(f"camera_angle_{axis}")
-    return None if angle is None else extent / 2 / math.tan(angle / 2)
+    angle = math.radians(float(frame[f"{axis}_fov"])) if f"{axis}_fov" in frame else frame.get(f"camera_angle_{axis}")
+    return None if angle is None else extent / 2 / math.tan(float(angle) / 2)
 
 
 def _intrinsics(frame: Frame, size: Size) -> np.ndarray:
