@@ -19,7 +19,7 @@ ENCODER = "google/bert_uncased_L-2_H-128_A-2"
 
 def write_drop7(folder: Path, scale: float) -> None:
     """The same 100 games over and over, under new seeds: 5 M records."""
-    from transforms.drop7 import RECORD
+    from datamodules.drop7.planes import RECORD
 
     file = write_sample("drop7", folder, 0.25) / "games.states"
     games = np.fromfile(file, RECORD)

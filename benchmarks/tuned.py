@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from benchmarks.store import Columns
+from datamodules.drop7.planes import RECORD
 from transforms import IMAGENET_MEAN, IMAGENET_STD, Camera
-from transforms.drop7 import RECORD
 
 CELL_VALUES = np.array([1, 2, 3, 4, 5, 6, 7, 8, 9, 0], np.uint8)[:, None, None]
 SCALE = (1 / (255 * np.array(IMAGENET_STD))).astype(np.float32)[:, None, None]

@@ -1,12 +1,14 @@
-from .core.adapter import DatasetDataModule as DatasetDataModule
 from .core.context import Context as Context
 from .core.errors import DataError as DataError
-from .core.module import DataModule as DataModule
-from .core.paths import Input as Input
+from .core.lightning.arguments import CommonArguments as CommonArguments
+from .core.lightning.module import DataModule as DataModule
 from .core.samples import write_sample as write_sample
 from .core.source import Source as Source
+from .core.storage.paths import Input as Input
+from .dataset.module import DatasetDataModule as DatasetDataModule
 from .decisions.module import DecisionsDataModule as DecisionsDataModule
 from .drop7.module import Drop7DataModule as Drop7DataModule
 from .libero.module import LiberoDataModule as LiberoDataModule
 from .multiview.module import MultiViewDataModule as MultiViewDataModule
+from .tensors.camera import Camera as Camera
 from .ugc.module import UGCDataModule as UGCDataModule

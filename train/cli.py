@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
-from datamodules.core.cache import digest
 from datamodules.core.errors import DataError, log, reading
+from datamodules.core.storage.cache import digest
 from train.command import RUNS, STAGES, as_message
 from train.predictions import PredictionWriter
 from train.shipped import find_config

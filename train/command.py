@@ -57,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _cache(action: str, folder: Path | None) -> None:
-    from datamodules.core.cache import Cache, default_folder
+    from datamodules.core.storage.cache import Cache, default_folder
 
     cache = Cache(folder or default_folder())
     if action == "clear":

@@ -9,9 +9,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits, relu, smooth_l
 from torchmetrics import PearsonCorrCoef
 
 from datamodules.core.source import Batch
+from datamodules.drop7.planes import HORIZONS, PLANES
 from train.base import ReferenceModel, Values
 from train.command import script
-from transforms.drop7 import HORIZONS, PLANES
 
 TYPICAL_LOG_MOVES = 3.2
 

@@ -11,9 +11,9 @@ from jsonargparse import ArgumentParser
 import datamodules
 from datamodules import DataError, DataModule
 from datamodules.core.errors import MAX_PROBLEMS
-from datamodules.core.report import as_text
 from datamodules.core.samples import SOURCES
-from datamodules.core.split import TooFewGroups
+from datamodules.core.splitting.report import as_text
+from datamodules.core.splitting.rules import TooFewGroups
 from train.command import as_message
 from train.shipped import data_arguments
 

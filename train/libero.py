@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, binary_cross_entropy_with_logits, interpolate
 
 from datamodules.core.source import Batch
+from datamodules.tensors.rotations import rotation_from_6d
+from datamodules.tensors.voxels import voxel_center
 from train.base import ReferenceModel, Values
 from train.command import script
-from transforms import rotation_from_6d, voxel_center
 
 STEP = 0.05  # metres; the scale on which the gripper moves between targets
 HISTORY, SEEN_SIDE = 8, 112

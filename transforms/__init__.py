@@ -1,14 +1,14 @@
 """Pure tensor functions that turn a compact batch into what a model takes, on any device."""
 
-from transforms.camera import Camera, resize_intrinsics, sanitize_intrinsics, sanitize_poses
-from transforms.depth import clip_depth, depth_in_metres, scale_depth, scale_scene
-from transforms.drop7 import expand_records
-from transforms.images import IMAGENET_MEAN, IMAGENET_STD, normalize_images
+from datamodules.drop7.planes import expand_records
+from datamodules.tensors.camera import Camera, resize_intrinsics, sanitize_intrinsics, sanitize_poses
+from datamodules.tensors.depth import clip_depth, depth_in_metres, scale_depth, scale_scene
+from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD, normalize_images
+from datamodules.tensors.ragged import pad_events, pad_packed
+from datamodules.tensors.rotations import rotation_from_6d, rotation_to_6d
+from datamodules.tensors.voxels import in_volume, voxel_center, voxel_index
+from datamodules.tensors.window import strided_fps, temporal_window, valid_length
 from transforms.keyed import DataTransforms
-from transforms.ragged import pad_events, pad_packed
-from transforms.rotations import rotation_from_6d, rotation_to_6d
-from transforms.voxels import in_volume, voxel_center, voxel_index
-from transforms.window import strided_fps, temporal_window, valid_length
 
 __all__ = [
     "IMAGENET_MEAN",

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from transforms.camera import Camera, sanitize_intrinsics, sanitize_poses
-from transforms.depth import adjust_depths
+from datamodules.tensors.camera import Camera, sanitize_intrinsics, sanitize_poses
+from datamodules.tensors.depth import adjust_depths
+from datamodules.tensors.window import strided_fps, temporal_window
 from transforms.timeline import FRAME_ENTRIES, Timeline, camera_of, clip_times, key_at, time_of
-from transforms.window import strided_fps, temporal_window
 
 LATENT_PIXELS = 8
 EGO = "ego"

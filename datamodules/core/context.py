@@ -35,6 +35,10 @@ class Context:
     seed: int
     rows: np.ndarray
     device: torch.device = CPU
+    draws: np.ndarray | None = None
+    """Under weighted sampling, how often each row has been drawn before in this epoch."""
+    will_move: bool = False
+    """Whether the compact batch goes to a device before it is finished, and so should be a few large tensors."""
 
     @property
     def training(self) -> bool:
@@ -44,6 +48,8 @@ class Context:
         """Uniform float32 strictly between 0 and 1, of shape `(rows, *shape)`."""
         key = xxhash.xxh3_64_intdigest(f"{self.seed} {self.epoch} {stream}".encode())
         bits = _mix(self.rows.astype(np.uint64) * _STEP + np.uint64(key))
+        if self.draws is not None:
+            bits += _mix(self.draws.astype(np.uint64))  # which is 0 for a row's first draw
         if shape:
             bits = _mix(bits[:, None] + np.arange(math.prod(shape), dtype=np.uint64) * _STEP)
         odd = ((bits >> 40).astype(np.int32) | 1).astype(np.float32)

@@ -6,8 +6,8 @@ from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from datamodules.core.batches import move
 from datamodules.core.context import CPU
+from datamodules.core.loading.batches import move
 from datamodules.core.source import Batch
 
 

@@ -28,6 +28,8 @@ class Source:
     """The number of consecutive rows in each run."""
     strata: np.ndarray | None = None
     """A label for each run. Every stratum with enough groups is present in every split."""
+    stated_sides: np.ndarray | None = None
+    """For each run, the side that the format's own files put it on (`core.sides`), or `NOWHERE` if they do not say."""
     usable: np.ndarray | None = None
     """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
     lengths: np.ndarray | None = None
@@ -37,7 +39,7 @@ class Source:
 
     This spreads the fixed cost of a call over several batches. It needs values with a fixed shape a row.
     """
-    light = False
+    cheap_reads = False
     """Whether a read costs less than handing it to a thread, so that none is started by default."""
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
@@ -58,6 +60,17 @@ class Source:
     def identify(self, keys: np.ndarray) -> np.ndarray | None:
         """For keys that a rename changes: the part of each that stays, by which a stored split knows it again."""
         return None
+
+    def select(self, sides: np.ndarray) -> np.ndarray | None:
+        """Given the side of each run, whether to load each row. None loads them all.
+
+        This is for choices that must not move the split, such as a few tasks of many. It is called after each
+        split, so again when a checkpoint brings its own, and before `fit`.
+        """
+        return None
+
+    def fill_cache(self) -> None:
+        """Does ahead of a job the work that the first epoch would cache. `datamodules cache build` calls it."""
 
     def by_row(self) -> "Source":
         """This source in a layout whose values all have one entry a row, as a `Dataset` needs."""

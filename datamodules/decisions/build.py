@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from datamodules.core.cache import progress
 from datamodules.core.errors import MAX_PROBLEMS, Problems
+from datamodules.core.storage.cache import progress
 from datamodules.core.threads import map_ahead
 from datamodules.decisions.encoder import Encoder
 from datamodules.decisions.jsonl import lines, parse

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
-from datamodules.core.cache import digest
 from datamodules.core.errors import DataError, log, whole
+from datamodules.core.storage.cache import digest
 from datamodules.decisions.questions import QTYPES, Question, questions_in
 
 LONGEST = 8192

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from datamodules.core.errors import DataError, flag, one_of
-from datamodules.core.module import DataModule
-from datamodules.core.paths import Input, PathArgument, absolute
+from datamodules.core.lightning.arguments import CommonArguments
+from datamodules.core.lightning.module import DataModule
 from datamodules.core.source import Batch
+from datamodules.core.storage.paths import Input, PathArgument, absolute
 from datamodules.decisions.encoder import Encoder, check_lengths
 from datamodules.decisions.source import DecisionsSource, Options
 
@@ -34,7 +35,7 @@ class DecisionsDataModule(DataModule[DecisionsSource]):
         require_teacher: bool = False,
         *,
         batch_size: int = 32,
-        **common: Any,
+        **common: Unpack[CommonArguments],
     ) -> None:
         """Takes the arguments of `DataModule` too.
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from datamodules.core.cache import Cache
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems, log
-from datamodules.core.paths import Input
 from datamodules.core.source import Batch, Source, offsets_of, spread
+from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.paths import Input
 from datamodules.decisions.build import LAYOUT, ROW, Builder
 from datamodules.decisions.encoder import Encoder
 from datamodules.decisions.questions import MAX_OPTIONS, QTYPES
@@ -37,7 +37,7 @@ def _prefix_masks(width: int, dtype: type) -> np.ndarray:
 
 
 class DecisionsSource(Source):
-    light = True
+    cheap_reads = True
 
     def __init__(self, inputs: Sequence[Input], encoder: Encoder, options: Options, cache: Cache) -> None:
         self.inputs, self.encoder, self.options = inputs, encoder, options

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from transforms.drop7 import RECORD
+from datamodules.drop7.planes import RECORD
 
 EMPTY, SOLID, CRACKED = 0, 8, 9
 MOVES_PER_RISE = 5

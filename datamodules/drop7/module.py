@@ -1,11 +1,12 @@
 """The Drop7 DataModule."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 from datamodules.core.errors import flag
-from datamodules.core.module import DataModule
-from datamodules.core.paths import Input, PathArgument
+from datamodules.core.lightning.arguments import CommonArguments
+from datamodules.core.lightning.module import DataModule
 from datamodules.core.source import Batch
+from datamodules.core.storage.paths import Input, PathArgument
 from datamodules.drop7.source import Drop7Source
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Drop7DataModule(DataModule[Drop7Source]):
         keep_explored: bool = True,
         *,
         batch_size: int = 1024,
-        **common: Any,
+        **common: Unpack[CommonArguments],
     ) -> None:
         """Takes the arguments of `DataModule` too.
 

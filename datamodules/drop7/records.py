@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.core.errors import MAX_PROBLEMS, DataError, Problems, reading
-from datamodules.core.mapped import Mapped
+from datamodules.core.storage.mapped import Mapped
 from datamodules.core.threads import cores, map_ahead
-from transforms.drop7 import RECORD
+from datamodules.drop7.planes import RECORD
 
 CHUNK = 1 << 13  # records; small enough that the checks run in the processor's cache
 

@@ -8,18 +8,18 @@ import torch
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
-from datamodules.core.mapped import read_only_tensor
-from datamodules.core.paths import Input
 from datamodules.core.source import Batch, Source, offsets_of, spread
+from datamodules.core.storage.mapped import read_only_tensor
+from datamodules.core.storage.paths import Input
+from datamodules.drop7.planes import BLOCK_ROWS, RECORD, decode_records, draw_planes
 from datamodules.drop7.records import open_states
-from transforms.buffers import empty_array
-from transforms.drop7 import BLOCK_ROWS, RECORD, decode_records, draw_planes
+from datamodules.tensors.buffers import empty_array
 
 
 class Drop7Source(Source):
     group_name = "gameSeed"
     rows_at_once = (16 * BLOCK_ROWS, BLOCK_ROWS)
-    light = True
+    cheap_reads = True
 
     def __init__(self, inputs: Sequence[Input], mirror: bool, keep_explored: bool) -> None:
         self.mirror, self.files = mirror, []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from datamodules.core.errors import DataError
-from datamodules.core.tracks import Size, Track
+from datamodules.media.tracks import Size, Track
 
 
 @dataclass

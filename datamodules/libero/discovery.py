@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from datamodules.core.errors import DataError, Problems
-from datamodules.core.paths import Input, search
+from datamodules.core.storage.paths import Input, search
 from datamodules.libero import folders, hdf5
 from datamodules.libero.demo import Demo
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.core.errors import DataError, reading
-from datamodules.core.mapped import load_npy
-from datamodules.core.paths import is_stray
-from datamodules.core.tracks import IMAGE_SUFFIXES, ImageFiles
+from datamodules.core.storage.mapped import load_npy
+from datamodules.core.storage.paths import is_stray
 from datamodules.libero.demo import Demo, numbers, quaternions
+from datamodules.media.tracks import IMAGE_SUFFIXES, ImageFiles
 
 DEMO = re.compile(r"demo_(\d+)", re.IGNORECASE)
 _TASK = re.compile(r"task_(\d+)", re.IGNORECASE)

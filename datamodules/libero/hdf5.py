@@ -12,9 +12,9 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from datamodules.core.errors import DataError, Problems, reading
-from datamodules.core.tracks import Size, Track
 from datamodules.libero.demo import Demo, numbers, projection, quaternions
 from datamodules.libero.folders import DEMO
+from datamodules.media.tracks import Size, Track
 
 SUFFIXES = (".hdf5", ".h5")
 

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal, Unpack
 
 import numpy as np
 
 from datamodules.core.errors import flag, image_size_of, listed, one_of, whole
-from datamodules.core.module import DataModule
-from datamodules.core.paths import Input, PathArgument
+from datamodules.core.lightning.arguments import CommonArguments
+from datamodules.core.lightning.module import DataModule
 from datamodules.core.source import Batch
+from datamodules.core.storage.paths import Input, PathArgument
 from datamodules.libero.discovery import find_demos
 from datamodules.libero.source import LiberoSource, Options
 
@@ -47,7 +48,7 @@ class LiberoDataModule(DataModule[LiberoSource]):
         *,
         cache_frames: bool = True,
         batch_size: int = 32,
-        **common: Any,
+        **common: Unpack[CommonArguments],
     ) -> None:
         """Takes the arguments of `DataModule` too.
 

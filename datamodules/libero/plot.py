@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from datamodules.core.source import Batch
 from datamodules.libero.demo import is_rigid
-from transforms import IMAGENET_MEAN, IMAGENET_STD
+from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD
 
 
 def draw(figure: Figure, batch: Batch) -> None:

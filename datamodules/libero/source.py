@@ -9,17 +9,19 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
-from datamodules.core.cache import Cache
 from datamodules.core.context import Context
 from datamodules.core.errors import DataError, log
-from datamodules.core.frames import FrameStore
-from datamodules.core.paths import Input
-from datamodules.core.recordings import digests_of, join_copies, recording_key
 from datamodules.core.source import Batch, Source, offsets_of, spread
-from datamodules.core.tracks import Size
+from datamodules.core.splitting.recordings import digests_of, join_copies, recording_key
+from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.paths import Input
 from datamodules.libero.demo import Demo, is_rigid
 from datamodules.libero.discovery import read_demos
-from transforms import IMAGENET_MEAN, IMAGENET_STD, in_volume, normalize_images, rotation_to_6d, voxel_index
+from datamodules.media.frames import FrameStore
+from datamodules.media.tracks import Size
+from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD, normalize_images
+from datamodules.tensors.rotations import rotation_to_6d
+from datamodules.tensors.voxels import in_volume, voxel_index
 
 MARGIN_SHARE, LEAST_MARGIN = 0.1, 0.02  # of the training range on each side; metres
 

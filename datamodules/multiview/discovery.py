@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from datamodules.core.errors import DataError
-from datamodules.core.paths import search
+from datamodules.core.storage.paths import search
 from datamodules.multiview import nerf, tum, unified
 from datamodules.multiview.scene import Scene
 

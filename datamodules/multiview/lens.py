@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from datamodules.core.errors import DataError
-from datamodules.core.tracks import Size, Track
+from datamodules.media.tracks import Size, Track
 from datamodules.multiview.scene import View, pinhole
-from transforms import resize_intrinsics
+from datamodules.tensors.camera import resize_intrinsics
 
 
 @dataclass(frozen=True)

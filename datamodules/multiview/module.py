@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from datamodules.core.errors import flag, image_size_of, whole
-from datamodules.core.hparams import plain
-from datamodules.core.module import DataModule
-from datamodules.core.paths import Input, PathArgument, absolute
+from datamodules.core.lightning.arguments import CommonArguments
+from datamodules.core.lightning.hparams import plain
+from datamodules.core.lightning.module import DataModule
 from datamodules.core.source import Batch
+from datamodules.core.storage.paths import Input, PathArgument, absolute
 from datamodules.multiview.discovery import find_scenes
 from datamodules.multiview.settings import Settings, settings_for
 from datamodules.multiview.source import MultiViewSource
-from transforms import valid_length
+from datamodules.tensors.window import valid_length
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,7 +40,7 @@ class MultiViewDataModule(DataModule[MultiViewSource]):
         skip_missing: bool = False,
         cache_frames: bool = True,
         batch_size: int = 2,
-        **common: Any,
+        **common: Unpack[CommonArguments],
     ) -> None:
         """Takes the arguments of `DataModule` too.
 

@@ -11,9 +11,9 @@ import numpy as np
 from natsort import natsorted
 
 from datamodules.core.errors import DataError, Problems, log, reading
-from datamodules.core.paths import in_order
-from datamodules.core.recordings import recording_key
-from datamodules.core.tracks import IMAGE_SUFFIXES, ImageFiles, Size
+from datamodules.core.splitting.recordings import recording_key
+from datamodules.core.storage.paths import in_order
+from datamodules.media.tracks import IMAGE_SUFFIXES, ImageFiles, Size
 from datamodules.multiview.lens import Lens, undistort
 from datamodules.multiview.scene import DepthFiles, Scene, View, as_poses, pinhole, read_json
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from datamodules.multiview.scene import pinhole
-from transforms import Camera
+from datamodules.tensors.camera import Camera
 
 SCENES, FRAMES, SIZE, FPS = 20, 26, (48, 64), 10
 CAMERAS = ("left", "middle", "right")

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 
 from datamodules.core.errors import DataError, reading
-from datamodules.core.mapped import load_npy, load_npz
-from datamodules.core.tracks import Size, Track, check_size, read_image
+from datamodules.core.storage.mapped import load_npy, load_npz
+from datamodules.media.tracks import Size, Track, check_size, read_image
 
 MAX_JSON_BYTES = 1 << 28
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from datamodules.core.errors import DataError, one_of, positive, whole
-from datamodules.core.paths import Input
+from datamodules.core.storage.paths import Input
 from datamodules.multiview.scene import Scene, View
 
 

@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.core.cache import Cache
 from datamodules.core.context import Context
 from datamodules.core.errors import DataError, Problems, log
-from datamodules.core.frames import FrameStore
-from datamodules.core.paths import Input
-from datamodules.core.recordings import digests_of, join_copies
 from datamodules.core.source import Batch, Source, offsets_of, spread
-from datamodules.core.tracks import Size, Track
+from datamodules.core.splitting.recordings import digests_of, join_copies
+from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.paths import Input
+from datamodules.media.frames import FrameStore
+from datamodules.media.tracks import Size, Track
 from datamodules.multiview.discovery import read_scene
 from datamodules.multiview.scene import Scene, View
 from datamodules.multiview.settings import Settings
-from transforms import Camera, depth_in_metres, normalize_images, resize_intrinsics, sanitize_intrinsics, sanitize_poses
+from datamodules.tensors.camera import Camera, resize_intrinsics, sanitize_intrinsics, sanitize_poses
+from datamodules.tensors.depth import depth_in_metres
+from datamodules.tensors.images import normalize_images
 
 
 @dataclass

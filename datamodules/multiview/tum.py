@@ -8,8 +8,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from datamodules.core.errors import DataError, reading
-from datamodules.core.recordings import recording_key
-from datamodules.core.tracks import ImageFiles, Size
+from datamodules.core.splitting.recordings import recording_key
+from datamodules.media.tracks import ImageFiles, Size
 from datamodules.multiview.lens import Lens, undistort
 from datamodules.multiview.scene import DepthFiles, Scene, View, pinhole
 

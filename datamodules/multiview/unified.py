@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from datamodules.core.errors import DataError, log, reading
-from datamodules.core.mapped import load_npz
-from datamodules.core.recordings import recording_key
-from datamodules.core.tracks import ImageFiles, Track, Video
+from datamodules.core.splitting.recordings import recording_key
+from datamodules.core.storage.mapped import load_npz
+from datamodules.media.tracks import ImageFiles, Track, Video
 from datamodules.multiview.scene import DepthFiles, Scene, View, as_poses, read_json
-from transforms import sanitize_poses
+from datamodules.tensors.camera import sanitize_poses
 
 MAX_FRAMES = 10_000_000
 

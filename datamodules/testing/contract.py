@@ -16,8 +16,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from datamodules.core.context import Context
-from datamodules.core.memory import SIDES
-from datamodules.core.module import DataModule
+from datamodules.core.lightning.module import DataModule
+from datamodules.core.sides import SIDES
 from datamodules.core.source import Batch
 from datamodules.testing.probes import Probe, assert_same, quiet_trainer, tensors
 

@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from datamodules.core.source import Batch
-from transforms import Camera
+from datamodules.tensors.camera import Camera
 
 
 def tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 import torch
 
 from datamodules.core.errors import DataError, flag, listed, one_of, whole
-from datamodules.core.loader import Loader
-from datamodules.core.module import DataModule
-from datamodules.core.paths import Input, PathLike
+from datamodules.core.lightning.arguments import CommonArguments
+from datamodules.core.lightning.module import DataModule
+from datamodules.core.loading.loader import Loader
 from datamodules.core.source import Batch
+from datamodules.core.storage.paths import Input, PathLike
 from datamodules.ugc.source import Options, UGCSource
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class UGCDataModule(DataModule[UGCSource]):
         max_posts: int | None = None,
         max_images: int | None = None,
         batch_size: int = 32,
-        **common: Any,
+        **common: Unpack[CommonArguments],
     ) -> None:
         """Takes the arguments of `DataModule` too.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from datamodules.core.errors import DataError, Problems, reading
-from datamodules.core.mapped import Mapped, load_npy, load_npz, map_npy
+from datamodules.core.storage.mapped import Mapped, load_npy, load_npz, map_npy
 
 POST_WIDTH, REGIONS, REGION_WIDTH = 1024, 81, 1152
 MAX_CLASSES = 1 << 20

@@ -9,10 +9,10 @@ import numpy as np
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
-from datamodules.core.paths import Input
 from datamodules.core.source import Batch, Source, expand_runs, offsets_of, spread
+from datamodules.core.storage.paths import Input
+from datamodules.tensors.buffers import empty_array
 from datamodules.ugc.release import REGION_WIDTH, REGIONS, read_split
-from transforms.buffers import empty_array
 
 
 @dataclass(frozen=True)

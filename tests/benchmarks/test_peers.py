@@ -5,7 +5,7 @@ import torch
 from benchmarks.data import WORKLOADS
 from benchmarks.peers import Batches
 from benchmarks.store import Store
-from datamodules.core.batches import BatchMaker
+from datamodules.core.loading.batches import BatchMaker
 from datamodules.testing.probes import tensors
 
 

@@ -3,7 +3,7 @@ from itertools import islice
 import numpy as np
 
 from datamodules.drop7.engine import Game, mulberry32, record_game, scramble
-from transforms.drop7 import RECORD
+from datamodules.drop7.planes import RECORD
 
 
 def test_known_vectors():

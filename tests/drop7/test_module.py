@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError, Drop7DataModule
+from datamodules.drop7.planes import RECORD, expand_records
 from datamodules.testing import DataModuleContract, assert_same
 from datamodules.testing.contract import rows_of
-from transforms.drop7 import RECORD, expand_records
 
 
 class TestContract(DataModuleContract):

@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from datamodules import DataError, LiberoDataModule
-from datamodules.core import cache
+from datamodules.core.storage import cache
 from datamodules.testing import DataModuleContract, assert_same
 from transforms import IMAGENET_STD, rotation_from_6d, voxel_center
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from datamodules import DataError, MultiViewDataModule, write_sample
-from datamodules.core import tracks
+from datamodules.media import tracks
 from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
 from tests.multiview.formats import shoot, write_nerf, write_tum
 from tests.multiview.test_readers import clip, warp_error

@@ -101,7 +101,7 @@ from train.command import _parser
 _parser().format_help()
 assert "torch" not in sys.modules
 import transforms
-assert not {"lightning", "datamodules.core.module"} & set(sys.modules)
+assert not {"lightning", "datamodules.core.lightning.module"} & set(sys.modules)
 import datamodules.drop7.source, datamodules.ugc.source
 assert not {"lightning", "transformers", "cv2", "h5py", "matplotlib"} & set(sys.modules)
 from datamodules import DecisionsDataModule, Drop7DataModule, UGCDataModule

@@ -1,0 +1,1 @@
+"""The base DataModule, and everything that depends on how Lightning works."""

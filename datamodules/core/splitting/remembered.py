@@ -1,0 +1,60 @@
+"""Which side each group was on, and its form in a checkpoint."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from datamodules.core.sides import NOWHERE, TRAIN
+
+
+@dataclass(frozen=True)
+class RememberedSplit:
+    """Sorted distinct group `keys`, and the side of each. `origin` says where they were read, for messages."""
+
+    group_name: str
+    keys: np.ndarray
+    sides: np.ndarray
+    origin: str = ""
+
+    def sides_of(self, keys: np.ndarray) -> np.ndarray:
+        """The remembered side of each key; `NOWHERE` for a new one."""
+        if not len(self.keys):
+            return np.full(len(keys), NOWHERE, np.uint8)
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return np.where(self.keys[places] == keys, self.sides[places], NOWHERE)
+
+    def fits(self, group_name: str, keys: np.ndarray) -> bool:
+        """Whether these keys mean the same as the remembered ones."""
+        return group_name == self.group_name and (not len(self.keys) or keys.dtype.kind == self.keys.dtype.kind)
+
+    def joined(self, other: "RememberedSplit | None") -> "RememberedSplit":
+        """The groups of both. A side in `other` stands, unless the group is now trained on."""
+        if other is None or not len(other.keys):
+            return self
+        absent = self.sides_of(other.keys) == NOWHERE
+        keys = np.concatenate([self.keys, other.keys[absent]])
+        was = other.sides_of(self.keys)
+        present = np.where((was == NOWHERE) | (self.sides == TRAIN), self.sides, was)
+        sides = np.concatenate([present, other.sides[absent]])
+        order = np.argsort(keys, kind="stable")
+        return RememberedSplit(self.group_name, keys[order], sides[order])
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint: int64 keys as they are, string keys as the bytes of compressed JSON."""
+        keys = self.keys
+        if keys.dtype.kind == "U":
+            keys = np.frombuffer(zlib.compress(json.dumps(keys.tolist()).encode(), 1), np.uint8)
+        return {"grouped_by": self.group_name, "keys": torch.tensor(keys), "sides": torch.tensor(self.sides)}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "RememberedSplit":
+        keys = state["keys"].cpu().numpy()
+        if keys.dtype == np.uint8:
+            keys = np.array(json.loads(zlib.decompress(keys.tobytes())), str)
+        return cls(state["grouped_by"], keys, state["sides"].cpu().numpy(), "the checkpoint")

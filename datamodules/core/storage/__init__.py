@@ -1,0 +1,1 @@
+"""Where data lies: paths and URLs, mapped files and the cache."""

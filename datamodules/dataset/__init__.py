@@ -1,0 +1,1 @@
+"""A DataModule around a dataset that the user already has."""

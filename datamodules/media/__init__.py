@@ -1,0 +1,1 @@
+"""Decoding of images and video, and the cache of decoded frames."""
