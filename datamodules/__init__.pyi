@@ -9,6 +9,8 @@ from .dataset.module import DatasetDataModule as DatasetDataModule
 from .decisions.module import DecisionsDataModule as DecisionsDataModule
 from .drop7.module import Drop7DataModule as Drop7DataModule
 from .libero.module import LiberoDataModule as LiberoDataModule
+from .mixed.module import MixedDataModule as MixedDataModule
 from .multiview.module import MultiViewDataModule as MultiViewDataModule
+from .robot.module import RobotDataModule as RobotDataModule
 from .tensors.camera import Camera as Camera
 from .ugc.module import UGCDataModule as UGCDataModule

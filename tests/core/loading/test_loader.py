@@ -15,8 +15,8 @@ from datamodules.core.samples import SOURCES
 from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
 from datamodules.testing.contract import add_noise, rows_of
 from datamodules.testing.probes import tensors
+from tests.core.lightning.test_lightning import readers
 from tests.core.numbers import Numbers, write
-from tests.core.test_lightning import readers
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -17,7 +17,7 @@ from datamodules.testing import Probe, quiet_trainer
 from datamodules.testing.contract import rows_of
 from tests.core.numbers import Numbers, sides, write
 
-STORED = Path(__file__).parents[1] / "stored"
+STORED = Path(__file__).parents[2] / "stored"
 keys = st.sets(st.integers(0, 60), min_size=3).map(sorted)
 
 
