@@ -12,12 +12,17 @@ MAX_PROBLEMS = 20
 log = logging.getLogger("datamodules")
 
 
+def printable(text: object) -> str:
+    """`text` with its control characters spelled out, so that a file's name cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in str(text))
+
+
 class DataError(ValueError):
     """The data cannot be used. Each of `problems` names a file, a place in it and the cause."""
 
     @property
     def problems(self) -> list[str]:
-        return [str(problem) for problem in self.args]
+        return [printable(problem) for problem in self.args]
 
     def __str__(self) -> str:
         return "\n".join(self.problems)

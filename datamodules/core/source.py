@@ -69,6 +69,9 @@ class Source:
         """
         return None
 
+    def check_files(self) -> None:
+        """Raises a `DataError` if a file has changed since it was opened. Each pass over a loader starts with this."""
+
     def fill_cache(self) -> None:
         """Does ahead of a job the work that the first epoch would cache. `datamodules cache build` calls it."""
 
