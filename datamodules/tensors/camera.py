@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+Length = float | Tensor
+"""A number of pixels: the same for all cameras, or one for each."""
+
 
 def _precise(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
@@ -66,10 +69,35 @@ def sanitize_intrinsics(K: Tensor, hw: Sequence[int]) -> tuple[Tensor, Tensor]:
     return torch.where(valid[..., None, None], K, default), valid
 
 
+def crop_projection(
+    matrix: Tensor, top: Length, left: Length, height: Length, width: Length, size: Sequence[int], centre: float = 0.0
+) -> Tensor:
+    """A matrix that projects into an image, changed to project into a box of that image, resized to `size`.
+
+    Args:
+        matrix: Intrinsics, or a whole projection. Its first three rows give (column, row, 1) times the depth.
+        top: The box's upper edge, in pixels from the image's upper edge. Like the other three measures, it may
+            be a tensor that broadcasts against the leading dimensions of `matrix`.
+        left: The box's left edge.
+        height: The box's height.
+        width: The box's width.
+        size: The (H, W) that the box is resized to.
+        centre: The coordinate that `matrix` gives the centre of the first pixel: 0, as in `Camera`, or 0.5.
+    """
+    columns, rows, depths, *others = matrix.unbind(-2)
+
+    def follow(coordinates: Tensor, start: Length, old: Length, new: int) -> Tensor:
+        start, old = (x[..., None].to(matrix.dtype) if isinstance(x, Tensor) else x for x in (start, old))
+        scale, edge = new / old, 0.5 - centre
+        return scale * coordinates + (scale * (edge - start) - edge) * depths
+
+    changed = follow(columns, left, width, size[1]), follow(rows, top, height, size[0]), depths, *others
+    return torch.stack(torch.broadcast_tensors(*changed), -2)
+
+
 def resize_intrinsics(K: Tensor, old_hw: Sequence[int], new_hw: Sequence[int]) -> Tensor:
     """Intrinsics for the resized image. Its edges stay put, so a centre moves to `(c + 0.5) * s - 0.5`."""
-    sy, sx = new_hw[0] / old_hw[0], new_hw[1] / old_hw[1]
-    return _product(K.new_tensor([[sx, 0, (sx - 1) / 2], [0, sy, (sy - 1) / 2], [0, 0, 1]]), K)
+    return crop_projection(K, 0, 0, old_hw[0], old_hw[1], new_hw)
 
 
 class Camera:
@@ -132,6 +160,23 @@ class Camera:
     def resize(self, hw: Sequence[int]) -> "Camera":
         """The camera of the same image resized to `hw`."""
         return Camera(resize_intrinsics(self.K, self.hw, hw), self.Tcw, hw)
+
+    def crop(
+        self, top: Length, left: Length, height: Length, width: Length, size: Sequence[int] | None = None
+    ) -> "Camera":
+        """The camera of `image[..., top : top + height, left : left + width]`, resized to `size` (H, W) if given.
+
+        The box may have fractional edges. It may reach past the image, which describes padding. Each measure
+        may be a tensor that broadcasts against the leading dimensions, so that every camera has its own box.
+        `size` is needed unless `height` and `width` are plain whole numbers.
+        """
+        if any(not isinstance(side, Tensor) and not side > 0 for side in (height, width)):
+            raise ValueError(f"A crop's height and width must be above 0, not {height} and {width}.")
+        if size is None:
+            if isinstance(height, Tensor) or isinstance(width, Tensor) or height % 1 or width % 1:
+                raise ValueError("A crop needs size=(H, W), unless its height and width are plain whole numbers.")
+            size = int(height), int(width)
+        return Camera(crop_projection(self.K, top, left, height, width, size), self.Tcw, size)
 
     def relative_to(self, anchor: "Camera", valid: Tensor | None = None) -> "Camera":
         """These cameras in the frame of `anchor`, whose leading dimensions broadcast against ours.

@@ -42,6 +42,32 @@ def test_resizing_keeps_the_edges_of_the_image():
     assert camera.resize((9, 8)).project(point)[0].tolist() == pytest.approx([0.5, 1], abs=1e-5)
 
 
+def test_a_cropped_camera_sees_the_points_of_the_sliced_depth():
+    camera, depth = random_camera((2,)), 1 + torch.arange(24.0).view(2, 1, 3, 4)
+    cropped = camera.crop(1, 1, 2, 3)
+    assert cropped.hw == (2, 3)
+    torch.testing.assert_close(cropped.unproject(depth[..., 1:, 1:]), camera.unproject(depth)[:, 1:, 1:])
+    torch.testing.assert_close(cropped.crop(-1, -1, 3, 4).K, camera.K)
+
+
+@given(seeds)
+def test_each_camera_can_have_its_own_box(seed):
+    camera = Camera(random_camera((), seed).K, random_camera((2, 3), seed).Tcw, (3, 4))
+    boxes = 0.5 + torch.rand(4, 3, generator=torch.Generator().manual_seed(seed))
+    cropped = camera.crop(*boxes, size=(6, 5))
+    assert (cropped.shape, cropped.hw) == ((2, 3), (6, 5))
+    for view, (top, left, height, width) in enumerate(boxes.T.tolist()):
+        corners = torch.tensor([[left - 0.5, top - 0.5, 1], [left + width - 0.5, top + height - 0.5, 1]])
+        seen = corners @ camera.K.inverse().T @ cropped.K[view].T
+        torch.testing.assert_close(seen, torch.tensor([[-0.5, -0.5, 1], [4.5, 5.5, 1]]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("height", "message"), [(0, "above 0"), (1.5, "size="), (torch.ones(1), "size=")])
+def test_a_crop_without_a_clear_size_is_refused(height, message):
+    with pytest.raises(ValueError, match=message):
+        random_camera(()).crop(0, 0, height, 2)
+
+
 def test_anchoring_and_scaling_move_the_world_and_not_what_is_seen():
     cameras, depth = random_camera((2, 3)), torch.ones(2, 3, 1, 3, 4)
     scaled_depth, moved = scale_scene(depth, cameras.relative_to(cameras[:, :1]), 4)
