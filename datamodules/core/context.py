@@ -7,6 +7,8 @@ import numpy as np
 import torch
 import xxhash
 
+from datamodules.tensors.devices import upload
+
 CPU = torch.device("cpu")
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
@@ -56,10 +58,10 @@ class Context:
         return (odd * np.float32(2**-24)).reshape(len(self.rows), *shape)
 
     def random(self, *shape: int, stream: str = "") -> torch.Tensor:
-        """`random_array` as a tensor on the batch's device."""
-        return torch.from_numpy(self.random_array(*shape, stream=stream)).to(self.device)
+        """`random_array` as a tensor on the batch's device. The numbers are the same on every device."""
+        return upload(self.random_array(*shape, stream=stream), self.device)
 
     def normal(self, *shape: int, stream: str = "") -> torch.Tensor:
         """Standard normal numbers of shape `(rows, *shape)`, on the batch's device."""
         uniform = torch.from_numpy(self.random_array(*shape, stream=f"normal {stream}"))
-        return torch.special.ndtri(uniform).to(self.device)
+        return upload(torch.special.ndtri(uniform), self.device)
