@@ -13,6 +13,7 @@ data:
     batch_size: 1024
     keep_explored: false
     drop_last: true
+    split_method: permutation  # drop7-bench's own split
 trainer:
   max_epochs: 8
   gradient_clip_val: 5.0

@@ -22,6 +22,11 @@ class Source:
     """The group key of each run: integers or strings that do not change when data is added or moved."""
     group_name = "group"
     """What a key stands for. Stored splits apply only to a source with the same name."""
+    former_groups: np.ndarray | None = None
+    """For each run, its key in earlier releases, if that differs. Stored splits are then found under either key.
+
+    A group that was trained on under any of its former keys stays in train.
+    """
     origins: np.ndarray | None = None
     """For each run, the number of the input it came from. Needed for given splits."""
     run_lengths: np.ndarray | None = None
@@ -34,6 +39,11 @@ class Source:
     """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
     lengths: np.ndarray | None = None
     """For each row, its length. If set, training batches hold rows of similar length."""
+    rows_span_groups = False
+    """Whether a row also reads other groups of its side, as a clip of frames does.
+
+    A group then counts as part of its split even if `select` loads none of its own rows.
+    """
     rows_at_once = (0, 0)
     """How many rows to `read` and `prepare` in one call, and how many to `finish`, before cutting them into batches.
 
@@ -60,6 +70,10 @@ class Source:
     def identify(self, keys: np.ndarray) -> np.ndarray | None:
         """For keys that a rename changes: the part of each that stays, by which a stored split knows it again."""
         return None
+
+    def label(self, key: Any) -> str:
+        """How a message shows a group. A source whose keys are hashes returns what they stand for."""
+        return repr(key)
 
     def select(self, sides: np.ndarray) -> np.ndarray | None:
         """Given the side of each run, whether to load each row. None loads them all.

@@ -22,9 +22,8 @@ from datamodules.core.loading.schedule import Cursor
 from datamodules.core.sides import SPLITS
 from datamodules.core.source import Batch, Hook, Source
 from datamodules.core.splitting import report
-from datamodules.core.splitting.assignment import Assignment
 from datamodules.core.splitting.remembered import RememberedSplit
-from datamodules.core.splitting.result import split_source
+from datamodules.core.splitting.result import Split, split_source
 from datamodules.core.splitting.rules import SplitRules
 from datamodules.core.splitting.split_file import SplitFile
 from datamodules.core.storage.cache import Cache, byte_count, default_folder
@@ -43,7 +42,7 @@ log.addFilter(lambda record: getattr(rank_zero_only, "rank", 0) == 0)
 
 @dataclass
 class _Split:
-    assignment: Assignment
+    assignment: Split
     memory: RememberedSplit
     fitted: dict[str, Any]
 
@@ -112,6 +111,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         self.transform_on = one_of("transform_on", transform_on, ("auto", "loader", "device"))
         self.cache_dir = None if cache_dir is None else absolute(cache_dir, "cache_dir")
         self.cache_limit = None if cache_limit is None else byte_count("cache_limit", cache_limit)
+        self.strata = strata
         self.cursor = Cursor()
         self._stored: dict[str, Any] | None = None
         self._forget_data()
@@ -163,14 +163,14 @@ class DataModule(LightningDataModule, Generic[SourceType]):
             inputs, source = self._opened
             stored = self._stored
             remembered = RememberedSplit.from_state(stored["split"]) if stored else None
-            assignment = split_source(source, inputs, self.rules, remembered, self.split_file)
+            assignment = split_source(source, inputs, self.rules, remembered, self.split_file, self.strata)
             memory = assignment.remembered
             fitted = source.fit(assignment.rows("train"), stored["fitted"] if stored else None)
             self._split = _Split(assignment, memory, fitted)
         return self._split
 
     @property
-    def assignment(self) -> Assignment:
+    def assignment(self) -> Split:
         return self._ready().assignment
 
     @property
@@ -198,7 +198,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
 
     def summary(self) -> dict[str, Any]:
         """Rows and groups per split, the leak check, the split's fingerprint and the source's own facts."""
-        return report.summarise(self.assignment)
+        return report.summarise(self.assignment, self.source)
 
     def __repr__(self) -> str:
         title = f"{type(self).__name__}({self.cache.owner})"

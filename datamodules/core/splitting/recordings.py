@@ -11,10 +11,6 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from datamodules.core.errors import log
-from datamodules.core.sides import SIDES
-from datamodules.core.storage.paths import Input
-
 IMAGE_BYTES = 1 << 16
 
 
@@ -31,15 +27,8 @@ def digests_of(keys: np.ndarray) -> np.ndarray:
     return np.array([key.rpartition("#")[2] for key in keys.tolist()], str)
 
 
-def join_copies(keys: Sequence[str], inputs: Sequence[Input]) -> np.ndarray:
-    """The keys, with all copies of a recording under the first of their names.
-
-    Data that is to be split, and is nothing but copies of one or two recordings, could not be split at all. That
-    is how people try a pipeline out, so those copies stay apart.
-    """
+def join_copies(keys: Sequence[str], inputs: object = None) -> np.ndarray:
+    """The keys, with all copies of a recording under the first of their names."""
     names, places = np.unique(keys, return_inverse=True)
     _, first, content = np.unique(digests_of(names), return_index=True, return_inverse=True)
-    if len(first) < min(len(names), len(SIDES)) and inputs[0].split is None:
-        log.warning("The data is only copies of %d recording(s), so val and test are not held out.", len(first))
-        return names[places]
     return names[first[content[places]]]

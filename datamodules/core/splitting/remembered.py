@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.core.sides import NOWHERE, TRAIN
+from datamodules.core.index import RowIndex
+from datamodules.core.sides import NOWHERE, PREDICT, TRAIN
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RememberedSplit:
     """Sorted distinct group `keys`, and the side of each. `origin` says where they were read, for messages."""
 
@@ -21,10 +22,20 @@ class RememberedSplit:
     sides: np.ndarray
     origin: str = ""
 
+    @classmethod
+    def of(cls, index: RowIndex, side_of_run: np.ndarray) -> "RememberedSplit":
+        """The groups that are in train, val or test. One that is on two sides counts as on the earlier."""
+        sides = np.full(len(index.keys), NOWHERE, np.uint8)
+        np.minimum.at(sides, index.group_of_run, side_of_run)
+        placed = sides < PREDICT
+        return cls(index.group_name, index.keys[placed], sides[placed])
+
     def sides_of(self, keys: np.ndarray) -> np.ndarray:
         """The remembered side of each key; `NOWHERE` for a new one."""
         if not len(self.keys):
             return np.full(len(keys), NOWHERE, np.uint8)
+        if np.array_equal(self.keys, keys) and (self.keys[1:] != self.keys[:-1]).all():
+            return self.sides.copy()  # The data has not changed, which is usual, and a search of text is slow.
         places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
         return np.where(self.keys[places] == keys, self.sides[places], NOWHERE)
 

@@ -2,19 +2,23 @@
 
 from typing import Any
 
-from datamodules.core.sides import SIDES
-from datamodules.core.splitting.assignment import Assignment
+from datamodules.core.sides import SIDES, SPLITS
+from datamodules.core.source import Source
+from datamodules.core.splitting.fresh import shared_groups
+from datamodules.core.splitting.split import Split
 
 
-def summarise(assignment: Assignment) -> dict[str, Any]:
-    has_predict = any(item.split == "predict" for item in assignment.inputs)
-    rows = {split: assignment.rows(split) for split in (*SIDES, *["predict"] * has_predict)}
+def summarise(split: Split, source: Source) -> dict[str, Any]:
+    """Rows and groups per split, the leak check, the fingerprint and the source's own facts, as plain values."""
+    has_predict = any(item.split == "predict" for item in split.index.inputs)
+    rows = {name: split.rows(name) for name in (SPLITS if has_predict else SIDES)}
+    shared = shared_groups(split.index, split.selected_sides)
     return {
-        "grouped_by": assignment.source.group_name,
-        "splits": {split: {"rows": len(rows[split]), "groups": len(assignment.groups(split))} for split in rows},
-        "shared_groups": {f"{SIDES[a]}/{SIDES[b]}": int(both.sum()) for (a, b), both in assignment.overlaps().items()},
-        "fingerprint": assignment.fingerprint(),
-        "facts": assignment.source.describe(rows),
+        "grouped_by": split.group_name,
+        "splits": {name: {"rows": len(rows[name]), "groups": len(split.groups(name))} for name in rows},
+        "shared_groups": {f"{SIDES[a]}/{SIDES[b]}": int(both.sum()) for (a, b), both in shared.items()},
+        "fingerprint": split.fingerprint(),
+        "facts": source.describe(rows),
     }
 
 

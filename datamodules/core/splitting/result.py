@@ -1,28 +1,20 @@
-"""A source's split."""
+"""Splits an opened source: the pure `make_split`, with the split file, the source's selection and the log around it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
-import numpy as np
-
-from datamodules.core.sides import SPLITS
+from datamodules.core.errors import log, printable
+from datamodules.core.index import RowIndex, index_rows, row_mask
 from datamodules.core.source import Source
-from datamodules.core.splitting.assignment import Assignment
+from datamodules.core.splitting.assignment import make_split
 from datamodules.core.splitting.remembered import RememberedSplit
 from datamodules.core.splitting.rules import SplitRules
+from datamodules.core.splitting.split import Split
 from datamodules.core.splitting.split_file import SplitFile
 from datamodules.core.storage.paths import Input
 
-
-class Split(Assignment):
-    """The side of every row."""
-
-    remembered: RememberedSplit
-
-    def splits_of(self, rows: np.ndarray) -> list[str]:
-        """The name of the split that each of `rows` is in."""
-        lengths = self.source.run_lengths
-        runs = rows if lengths is None else np.searchsorted(np.cumsum(lengths), rows, "right")
-        return [(*SPLITS, "none")[side] for side in self._sides[runs].tolist()]
+__all__ = ["Split", "split_index", "split_source"]
 
 
 def split_source(
@@ -31,11 +23,29 @@ def split_source(
     rules: SplitRules,
     remembered: RememberedSplit | None = None,
     split_file: SplitFile | None = None,
+    strata: Any = None,
+    allow_empty: bool = False,
 ) -> Split:
-    """Splits an opened source by the rules, the split file and the sides that a checkpoint remembers."""
-    split = Split(source, inputs, rules)
-    if split_file is not None:
-        split_file.follow(split, remembered)
-    split.fold()
-    split.remembered = split.obey(remembered)
-    return split
+    """Checks an opened source, and splits it by the rules, the split file and the sides that a checkpoint remembers.
+
+    `strata` are the user's labels, one a row. `allow_empty` accepts data with too few groups to fill the splits.
+    """
+    return split_index(index_rows(source, inputs, strata), rules, remembered, split_file, allow_empty)
+
+
+def split_index(
+    index: RowIndex,
+    rules: SplitRules,
+    remembered: RememberedSplit | None = None,
+    split_file: SplitFile | None = None,
+    allow_empty: bool = False,
+) -> Split:
+    """`split_source` for a source that was checked before, as when a checkpoint arrives after set-up."""
+    if split_file is None:
+        split = make_split(index, rules, remembered, None, allow_empty)
+    else:
+        split = split_file.follow(lambda listed: make_split(index, rules, remembered, listed, allow_empty))
+    for note in split.notes:
+        log.warning("%s", printable(note))
+    name = f"The result of {type(index.source).__name__}.select"
+    return replace(split, selected=row_mask(name, index.source.select(split.sides), index.row_count))

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,17 @@ from filelock import FileLock
 
 from datamodules.core.errors import DataError, reading
 from datamodules.core.sides import NOWHERE, SIDES
-from datamodules.core.splitting.assignment import Assignment
+from datamodules.core.splitting.assignment import remembered_sides
 from datamodules.core.splitting.remembered import RememberedSplit
+from datamodules.core.splitting.split import Split
 
 FILE_VERSION = 1
 
 
 @dataclass
 class SplitFile:
+    """A split file, which several runs may read and extend at once."""
+
     file: Path
     added: np.ndarray | None = None
     """The keys that this run wrote, and may still correct: Lightning loads a checkpoint only after `setup`."""
@@ -26,26 +30,43 @@ class SplitFile:
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return SplitFile, (self.file,)
 
-    def follow(self, assignment: Assignment, checkpoint: RememberedSplit | None) -> None:
-        """Puts listed groups on their side, and lists new ones: on their side in the checkpoint, if they have one."""
+    def follow(self, make_split: Callable[[RememberedSplit | None], Split]) -> Split:
+        """Returns the split that `make_split` makes from the listed groups, and adds its new groups to the file.
+
+        A file that needs no change is only read, so it may lie in a read-only folder.
+        """
+        listed = read_split_file(self.file)
+        if listed is not None:
+            split = make_split(listed)
+            if np.array_equal(self._listing(split, listed).sides, listed.sides):
+                return split
         file = self.file.resolve()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(file.with_name(f".{file.name}.lock")):
-            listed, name = read_split_file(self.file), assignment.source.group_name
-            if listed is not None and not listed.fits(name, assignment.keys):
-                raise DataError(
-                    f"{self.file}: lists groups by {listed.group_name}, and its keys are not those of this data, "
-                    f"which is grouped by {name}. Pass another split_file."
-                )
-            memory = assignment.obey(listed)
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(file.with_name(f".{file.name}.lock")).acquire()
+        except OSError as error:
+            raise DataError(f"{self.file}: has groups to be added, and cannot be written ({error}).") from error
+        with lock:
+            listed = read_split_file(self.file)  # Another run may have written it in the meantime.
+            split = make_split(listed)
+            listing = self._listing(split, listed)
             if self.added is None:
-                self.added = memory.keys if listed is None else memory.keys[listed.sides_of(memory.keys) == NOWHERE]
-            if checkpoint is not None and checkpoint.fits(name, memory.keys):
-                known = checkpoint.sides_of(memory.keys)
-                corrected = np.isin(memory.keys, self.added) & (known != NOWHERE)
-                memory = replace(memory, sides=np.where(corrected, known, memory.sides))
-            if listed is None or not np.array_equal(memory.sides, listed.sides):
-                write_split_file(self.file, memory)
+                self.added = listing.keys if listed is None else listing.keys[listed.sides_of(listing.keys) == NOWHERE]
+            if listed is None or not np.array_equal(listing.sides, listed.sides):
+                write_split_file(self.file, listing)
+        return split
+
+    def _listing(self, split: Split, listed: RememberedSplit | None) -> RememberedSplit:
+        """What the file should list. Groups that this run adds go on their side in the checkpoint, if they have one."""
+        listing = RememberedSplit.of(split.index, split.sides_before_folds).joined(listed)
+        if split.checkpoint is None:
+            return listing
+        ours = np.ones(len(listing.keys), bool) if listed is None else listed.sides_of(listing.keys) == NOWHERE
+        if self.added is not None:
+            ours |= np.isin(listing.keys, self.added)
+        stored = replace(listing, keys=split.index.keys, sides=remembered_sides(split.index, split.checkpoint))
+        known = stored.sides_of(listing.keys)
+        return replace(listing, sides=np.where(ours & (known != NOWHERE), known, listing.sides))
 
 
 def read_split_file(file: Path) -> RememberedSplit | None:
@@ -76,10 +97,10 @@ def read_split_file(file: Path) -> RememberedSplit | None:
     return RememberedSplit(content["grouped_by"], distinct, sides[first], str(file))
 
 
-def write_split_file(file: Path, memory: RememberedSplit) -> None:
+def write_split_file(file: Path, listing: RememberedSplit) -> None:
     """Replaces the file in one step, so that a reader sees either the old or the new one."""
-    content: dict[str, Any] = {"version": FILE_VERSION, "grouped_by": memory.group_name}
-    content |= {name: memory.keys[memory.sides == side].tolist() for side, name in enumerate(SIDES)}
+    content: dict[str, Any] = {"version": FILE_VERSION, "grouped_by": listing.group_name}
+    content |= {name: listing.keys[listing.sides == side].tolist() for side, name in enumerate(SIDES)}
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")

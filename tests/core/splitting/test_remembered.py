@@ -51,7 +51,7 @@ def test_the_trainer_never_scores_a_group_that_the_checkpoint_trained_on(tmp_pat
     first, trainer, model = (Numbers(write(tmp_path / "a.txt", range(1, 100))), quiet_trainer(max_epochs=1), Probe())
     trainer.fit(Probe(), first)
     trainer.save_checkpoint(tmp_path / "a.ckpt", weights_only=weights_only and stage != "fit")
-    grown = Numbers(write(tmp_path / "a.txt", range(103)))
+    grown = Numbers(write(tmp_path / "a.txt", range(103)), split_method="permutation")
     trained = set(first.groups("train"))
     assert trained & set(grown.groups("test"))
     getattr(quiet_trainer(max_epochs=2), stage)(model, grown, ckpt_path=tmp_path / "a.ckpt")
@@ -92,7 +92,7 @@ def test_a_split_file_that_is_first_written_on_resume_has_the_checkpoints_split(
 def test_one_split_file_serves_every_fold(tmp_path):
     file = write(tmp_path / "a.txt", range(30))
     folds = [sides(Numbers(file, folds=3, fold=fold, split_file=tmp_path / "split.json")) for fold in range(3)]
-    assert len({key for fold in folds for key in fold["val"]}) == 27
+    assert sorted(key for fold in folds for key in fold["val"]) == sorted(set(range(30)) - set(folds[0]["test"]))
 
 
 def test_racing_writers_lose_no_group(tmp_path):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError
-from datamodules.core.splitting.rules import split_groups
+from datamodules.core.splitting.permutation import permuted_sides
 from tests.core.numbers import Numbers, sides, write
 
 shares = st.tuples(*[st.integers(0, 10)] * 3).filter(any).map(lambda parts: tuple(p / sum(parts) for p in parts))
@@ -15,12 +15,13 @@ shares = st.tuples(*[st.integers(0, 10)] * 3).filter(any).map(lambda parts: tupl
     [(0x5911_7000, [13, 14, 17], [6, 19, 24]), (0, [9, 22, 27], [1, 15, 24]), (12345, [2, 16, 25], [13, 21, 29])],
 )
 def test_membership_is_pinned_against_numpy_upgrades(tmp_path, seed, val, test):
-    found = sides(Numbers(write(tmp_path / "a.txt", range(30)), split_seed=seed))
+    found = sides(Numbers(write(tmp_path / "a.txt", range(30)), split_seed=seed, split_method="permutation"))
     assert (found["val"], found["test"]) == (val, test)
 
 
 def test_fold_membership_is_pinned_against_numpy_upgrades(tmp_path):
-    assert sides(Numbers(write(tmp_path / "a.txt", range(30)), folds=5, fold=1))["val"] == [1, 2, 10, 14, 21, 26]
+    module = Numbers(write(tmp_path / "a.txt", range(30)), folds=5, fold=1, split_method="permutation")
+    assert sides(module)["val"] == [1, 2, 10, 14, 21, 26]
 
 
 @given(st.lists(st.integers(0, 40), min_size=3).filter(lambda keys: len(set(keys)) > 2), shares, st.randoms())
@@ -39,19 +40,19 @@ def test_splits_are_disjoint_complete_and_independent_of_row_and_file_order(tmp_
 @given(st.integers(3, 500), shares, st.integers(0, 2**32))
 def test_membership_equals_the_reference_whenever_that_fills_the_wanted_splits(reference, count, fractions, seed):
     masks = reference("drop7").split_by_origin({"gameSeed": np.arange(count)}, fractions, seed)
-    ours = split_groups(count, fractions, seed)
+    ours = permuted_sides(count, fractions, seed)
     if [mask.any() for mask in masks] == [share > 0 for share in fractions]:
         assert all(np.array_equal(ours == side, mask) for side, mask in enumerate(masks))
 
 
 def test_a_share_of_zero_gets_none_of_the_remainder():
-    assert np.bincount(split_groups(399, (0.8, 0.2, 0), 0), minlength=3).tolist() == [319, 80, 0]
+    assert np.bincount(permuted_sides(399, (0.8, 0.2, 0), 0), minlength=3).tolist() == [319, 80, 0]
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6).filter(lambda sizes: sum(sizes) > 2))
 def test_each_stratum_with_enough_groups_is_in_every_split(sizes):
     strata = np.repeat(np.arange(len(sizes)), sizes)
-    found = split_groups(len(strata), (0.8, 0.1, 0.1), 0, strata)
+    found = permuted_sides(len(strata), (0.8, 0.1, 0.1), 0, strata)
     assert set(found) == {0, 1, 2}
     assert all(set(found[strata == stratum]) == {0, 1, 2} for stratum, size in enumerate(sizes) if size > 2)
 
@@ -107,7 +108,7 @@ def test_overlap_is_dropped_from_the_earlier_split_or_kept(overlapping):
 
 def test_val_is_cut_from_a_given_train_by_group(tmp_path):
     path = {"train": write(tmp_path / "a.txt", [*range(18)] * 2), "test": write(tmp_path / "b.txt", [99])}
-    found = sides(Numbers(path))
+    found = sides(Numbers(path, split_method="permutation"))
     assert (len(found["train"]), len(found["val"]), found["test"]) == (16, 2, [99])
     assert sides(Numbers(path, fractions=(1, 0, 0)))["val"] == []
 
