@@ -1,20 +1,28 @@
-"""From uint8 frames to float images, a cache-sized block at a time.
+"""From uint8 frames to float images, in as few passes through memory as possible.
 
 Frames come as a sequence of blocks, each `(n, C, h, w)`, so that a large frame can be converted straight
-from where it is stored. Converting a whole batch per operation would pass through main memory each time.
+from where it is stored.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, interpolate
 
 from datamodules.tensors.buffers import empty_floats
+from datamodules.tensors.devices import upload
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-BLOCK_VALUES = 1 << 18
+BLOCK_VALUES = 1 << 18  # so many floats are still in the processor's cache when the next operation comes to them
+
+# With its remainder, multiplying by this rounds each of the 256 values just as dividing by 255 does.
+_ONE_255TH = float(np.float32(1 / 255))
+_REMAINDER = 1 / 255 - _ONE_255TH
+
+Terms = list[list[float]]
 
 
 def blocks_and_targets(blocks: Sequence[Tensor], out: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
@@ -25,6 +33,18 @@ def blocks_and_targets(blocks: Sequence[Tensor], out: Tensor) -> Iterator[tuple[
         for piece in block.split(step) if len(block) > step else [block]:
             frames = slice(start, start := start + len(piece))
             yield piece, out[frames], frames
+
+
+def scale_into(out: np.ndarray, integers: np.ndarray, scale: float, shift: float = 0, remainder: float = 0) -> None:
+    """Writes `integers * (scale + remainder) + shift` into the float32 matrix `out`, in one pass through memory.
+
+    Torch and NumPy both convert first and multiply afterwards, which takes over half as long again. `remainder` is
+    what float32 cannot hold of the scale.
+    """
+    import cv2
+
+    if out.size:
+        cv2.addWeighted(integers, scale, integers, remainder, shift, out, cv2.CV_32F)
 
 
 def normalize_images(
@@ -42,37 +62,66 @@ def normalize_images(
         return flat.view(*images.shape[:-3], *flat.shape[1:])
     channels, device = images[0].shape[1], images[0].device
     out = empty_floats((sum(map(len, images)), channels, *(size or images[0].shape[2:])), device)
+    terms = None if mean is None and std is None else _scales_and_shifts(channels, mean, std)
+    if all(block.shape[1:] == out.shape[1:] for block in images):
+        _convert(images, out, terms)
+        return out
     for block, target, _ in blocks_and_targets(images, out):
-        same_size = block.shape == target.shape
-        floats = target.copy_(block) if same_size else block.float()
-        if mean is None and std is None:
-            floats.div_(255)
-        else:
-            shift, scale = _affine(tuple(mean or [0] * channels), tuple(std or [1] * channels), block.shape[-1], device)
-            torch.addcmul(shift, floats, scale, out=floats)
-        if not same_size and len(block):
-            target.copy_(_resize_rows(_resize_rows(floats.mT, out.shape[-1]).mT, out.shape[-2]))
+        if block.shape == target.shape:
+            _convert([block], target, terms)
+        elif len(block):
+            floats = torch.empty(block.shape, dtype=torch.float32, device=device)
+            _convert([block], floats, terms)
+            target.copy_(_resize(floats, *out.shape[-2:]))
     return out
 
 
-@lru_cache(32)
-def _affine(mean: tuple[float, ...], std: tuple[float, ...], width: int, device: torch.device) -> Tensor:
-    """Shift and scale, each spelled out along a row: torch vectorises only one broadcast operand."""
-    terms = [[-m / s for m, s in zip(mean, std, strict=True)], [1 / (255 * s) for s in std]]
-    return torch.tensor(terms, dtype=torch.float32, device=device)[..., None, None].repeat(1, 1, 1, width)
+def _scales_and_shifts(channels: int, mean: Sequence[float] | None, std: Sequence[float] | None) -> Terms:
+    """For each channel, what to multiply a stored value by, and what to add then. One pair may serve all channels."""
+    means, deviations = (np.broadcast_to(x, channels) for x in (0 if mean is None else mean, 1 if std is None else std))
+    return np.stack([1 / (255 * deviations), -means / deviations], 1).astype(np.float32).tolist()
+
+
+def _convert(blocks: Sequence[Tensor], out: Tensor, terms: Terms | None) -> None:
+    """Fills the contiguous `out` with the blocks, each channel scaled and shifted by `terms`, or divided by 255."""
+    if out.is_cpu and all(block.dtype == torch.uint8 for block in blocks):
+        planes, start = out.numpy().reshape(*out.shape[:2], out.shape[2:].numel()), 0
+        for block in blocks:
+            stored = block.contiguous().numpy()
+            target = planes[start : (start := start + len(stored))]
+            stored = stored.reshape(target.shape)
+            if terms is None:
+                width = target.shape[-1]
+                scale_into(target.reshape(-1, width), stored.reshape(-1, width), _ONE_255TH, remainder=_REMAINDER)
+            for channel, (scale, shift) in enumerate(terms or ()):
+                scale_into(target[:, channel], stored[:, channel], scale, shift)
+        return
+    for block, part, _ in blocks_and_targets(blocks, out):
+        part.copy_(block)
+    if terms is None:
+        out.div_(255)
+    else:
+        scales, shifts = upload(terms, out.device, torch.float32).T[..., None, None]
+        torch.addcmul(shifts, out, scales, out=out)
+
+
+def _resize(images: Tensor, height: int, width: int) -> Tensor:
+    if images.is_cpu:
+        return _resize_rows(_resize_rows(images.mT, width).mT, height)
+    return interpolate(images, (height, width), mode="bilinear")
 
 
 def _resize_rows(images: Tensor, height: int) -> Tensor:
     """Each new row as a weighted pair of old ones. On the CPU this is four times faster than `interpolate`."""
     *leading, rows, width = images.shape
-    pairs, weights = _row_pairs(images.shape[:-2].numel(), rows, height, images.device)
+    pairs, weights = _row_pairs(images.shape[:-2].numel(), rows, height)
     table = images.contiguous().view(-1, width)
     return embedding_bag(pairs, table, mode="sum", per_sample_weights=weights).view(*leading, height, width)
 
 
 @lru_cache(64)
-def _row_pairs(planes: int, old: int, new: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def _row_pairs(planes: int, old: int, new: int) -> tuple[Tensor, Tensor]:
     at = ((torch.arange(new, dtype=torch.float64, device="cpu") + 0.5) * (old / new) - 0.5).clamp(0, old - 1)
     pairs = torch.stack([at.floor(), at.ceil()], 1).long() + old * torch.arange(planes, device="cpu")[:, None, None]
     weights = torch.stack([1 - at.frac(), at.frac()], 1).float().repeat(planes, 1)
-    return pairs.view(-1, 2).to(device), weights.to(device)
+    return pairs.view(-1, 2), weights

@@ -9,17 +9,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from datamodules.tensors.devices import upload
+
 Bounds = Tensor | Sequence[Sequence[float]]
 
 
 def _corners(bounds: Bounds, like: Tensor) -> tuple[Tensor, ...]:
-    return torch.as_tensor(bounds, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device).unbind(-2)
+    return upload(bounds, like.device, torch.promote_types(like.dtype, torch.float32)).unbind(-2)
 
 
 def voxel_index(points: Tensor, bounds: Bounds, grid: Sequence[int]) -> Tensor:
     """The cell of each point `(..., 3)`. A point outside gets the nearest cell; see `in_volume`."""
     low, high = _corners(bounds, points)
-    cells = low.new_tensor(grid)
+    cells = upload(grid, low.device, low.dtype)
     ix, iy, iz = ((points - low) / (high - low) * cells).clamp(min=0).minimum(cells - 1).long().unbind(-1)
     return (ix * grid[1] + iy) * grid[2] + iz
 
@@ -28,7 +30,7 @@ def voxel_center(index: Tensor, bounds: Bounds, grid: Sequence[int]) -> Tensor:
     """The centre `(..., 3)` of each cell."""
     low, high = _corners(bounds, index)
     cell = torch.stack([index // (grid[1] * grid[2]), index // grid[2] % grid[1], index % grid[2]], -1)
-    return low + (cell + 0.5) / low.new_tensor(grid) * (high - low)
+    return low + (cell + 0.5) / upload(grid, low.device, low.dtype) * (high - low)
 
 
 def in_volume(points: Tensor, bounds: Bounds) -> Tensor:

@@ -1,4 +1,7 @@
+import math
+
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,6 +9,8 @@ from scipy.spatial.transform import Rotation
 
 import transforms
 from datamodules.tensors import buffers
+from datamodules.tensors.depth import depth_in_metres
+from tests.devices import META, watch
 
 sides = st.tuples(st.integers(1, 20), st.integers(1, 20))
 
@@ -56,3 +61,48 @@ def test_a_block_is_reused_only_after_its_last_view_has_died():
     assert (other := take()).data_ptr() != address
     del view
     assert take().data_ptr() == address != other.data_ptr()
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 1, 1), (4, 1, 1, 1), (2, 3, 17, 31), (0, 3, 4, 4)])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_every_stored_value_is_converted_exactly_wherever_it_lies(shape, channels_last):
+    for first in range(0, 256, 3):
+        images = (torch.arange(math.prod(shape)) + first).to(torch.uint8).view(shape)
+        images = images.contiguous(memory_format=torch.channels_last) if channels_last else images
+        assert torch.equal(transforms.normalize_images(images), images / 255)
+        whole = transforms.normalize_images(images, mean=[0.4], std=[0.3])
+        assert torch.equal(transforms.normalize_images(images.split(1), mean=[0.4], std=[0.3]), whole)
+        torch.testing.assert_close(transforms.normalize_images(images.float(), mean=[0.4], std=[0.3]), whole)
+
+
+@pytest.mark.parametrize("size", [(3, 4), (400, 401)])
+@pytest.mark.parametrize("limits", [None, torch.tensor([5, math.inf, 0.3])])
+def test_depth_is_scaled_and_capped_frame_by_frame(size, limits):
+    stored = torch.from_numpy(np.random.default_rng(0).integers(1 << 16, size=(3, 1, *size), dtype=np.uint16))
+    units = torch.tensor([0.001, 0.0002, 1])
+    expected = stored.float() * units.view(3, 1, 1, 1)
+    expected = expected if limits is None else expected.minimum(limits.view(3, 1, 1, 1))
+    assert torch.equal(depth_in_metres(stored.split(2), size, units, limits), expected)
+
+
+@given(st.lists(st.integers(0, 4), max_size=5), st.integers(0, 2))
+def test_padding_keeps_each_rows_items_in_order(counts, spare):
+    values, longest = torch.arange(2.0 * sum(counts)).view(-1, 2) + 1, max(counts, default=0) + spare
+    padded, mask = transforms.pad_packed(values, torch.tensor([0, *counts]).cumsum(0), longest if spare else None)
+    assert padded.shape == (len(counts), longest, 2)
+    assert mask.sum(1).tolist() == counts
+    assert torch.equal(padded[mask], values)
+    assert not padded[~mask].any()
+
+
+def test_no_function_waits_for_a_device():
+    images, points = torch.zeros(2, 3, 4, 4, dtype=torch.uint8, device=META), torch.zeros(5, 3, device=META)
+    bounds, grid = [[0, 0, 0], [1, 1, 1]], (2, 2, 2)
+
+    def work():
+        transforms.normalize_images(images, (8, 8), transforms.IMAGENET_MEAN, transforms.IMAGENET_STD)
+        depth_in_metres([images[:, :1]], (8, 8), points[:2, 0], points[:2, 0])
+        transforms.voxel_center(transforms.voxel_index(points, bounds, grid), bounds, grid)
+        transforms.pad_packed(points, torch.zeros(3, dtype=torch.int64, device=META), 4)
+
+    assert not watch(work)[1].waits
