@@ -1,4 +1,4 @@
-"""Pure tensor functions that turn a compact batch into what a model takes, on any device."""
+"""Hooks to pass as `transform=`, and the tensor functions that the built-in hooks use. All work on any device."""
 
 from datamodules.drop7.planes import expand_records
 from datamodules.tensors.camera import Camera, resize_intrinsics, sanitize_intrinsics, sanitize_poses
@@ -8,13 +8,19 @@ from datamodules.tensors.ragged import pad_events, pad_packed
 from datamodules.tensors.rotations import rotation_from_6d, rotation_to_6d
 from datamodules.tensors.voxels import in_volume, voxel_center, voxel_index
 from datamodules.tensors.window import strided_fps, temporal_window, valid_length
+from transforms.augmentation import Compose
+from transforms.crop import RandomResizedCrop
+from transforms.jitter import ColorJitter
 from transforms.keyed import DataTransforms
 
 __all__ = [
     "IMAGENET_MEAN",
     "IMAGENET_STD",
     "Camera",
+    "ColorJitter",
+    "Compose",
     "DataTransforms",
+    "RandomResizedCrop",
     "clip_depth",
     "depth_in_metres",
     "expand_records",

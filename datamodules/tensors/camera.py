@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+from datamodules.tensors.devices import upload
+
 Length = float | Tensor
 """A number of pixels: the same for all cameras, or one for each."""
 
@@ -64,7 +66,7 @@ def sanitize_intrinsics(K: Tensor, hw: Sequence[int]) -> tuple[Tensor, Tensor]:
     if K.shape[-2:] != (3, 3):
         raise ValueError(f"Intrinsics must have shape (..., 3, 3), not {tuple(K.shape)}.")
     K, (height, width) = _precise(K), hw
-    default = K.new_tensor([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]])
+    default = upload([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]], K.device, K.dtype)
     valid = K.isfinite().flatten(-2).all(-1) & _invertible(K)
     return torch.where(valid[..., None, None], K, default), valid
 
