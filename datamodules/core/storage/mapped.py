@@ -1,36 +1,121 @@
-"""The user's own array files: mapped read-only, never unpickled."""
+"""The user's own array files: mapped read-only, never unpickled, and checked before anything is allocated."""
 
+import ctypes
+import math
 import mmap
+import os
 import warnings
+import weakref
 import zipfile
 import zlib
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from tokenize import TokenError
-from typing import cast
+from typing import IO, Any
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
+from numpy.typing import DTypeLike
 
 from datamodules.core.errors import DataError, reading
 
+MAX_ARRAY_BYTES = 4 << 30
+"""The largest compressed array that is read into memory."""
+MAX_DEFLATE_RATIO = 1032
+"""Deflate cannot pack more bytes than this into one."""
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    return libc
+
+
+class _Mapping:
+    """The base of arrays on a mapped file. Python's own `mmap` would hold a descriptor for as long as it lives."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (address, True)}
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+def map_bytes(descriptor: int, size: int) -> np.ndarray:
+    """The first `size` bytes of an open file, read-only. The file may be closed afterwards."""
+    return np.asarray(_Mapping(descriptor, size)) if size else np.empty(0, np.uint8)
+
 
 class Mapped:
-    """A mapped array that notices when its file has been cut. Touching it then would kill the process."""
+    """An array mapped from a file, which holds no descriptor and notices when the file changes.
 
-    def __init__(self, file: Path, array: np.memmap) -> None:
-        self.file, self._array = file, np.asarray(array)
-        self._mapping = cast("mmap.mmap", array.base)
-        self._size = self._mapping.size()
+    Args:
+        file: The file to map.
+        dtype: The type of its values.
+        shape: The array's shape. A file that is too short for it is refused.
+        offset: The bytes before the array.
+        fortran_order: Whether the first axis varies fastest.
+    """
 
-    def check(self) -> None:
-        if self._mapping.size() != self._size:
-            raise DataError(f"{self.file}: changed size while in use. Wait until it is written, then run again.")
+    def __init__(
+        self, file: Path, dtype: Any, shape: Sequence[int] = (), offset: int = 0, fortran_order: bool = False
+    ) -> None:
+        if isinstance(dtype, np.memmap):
+            dtype, shape = dtype.dtype, dtype.shape
+        self.file, self._name = file, os.fspath(file)
+        with reading(file, "an array"), file.open("rb") as stream:
+            self._status = os.fstat(stream.fileno())
+            size = _checked_size(file, shape, dtype, self._status.st_size - offset)
+            content = map_bytes(stream.fileno(), offset + size)
+        self._array = np.ndarray(shape, dtype, content, offset, order="F" if fortran_order else "C")
 
     @property
     def array(self) -> np.ndarray:
-        self.check()
+        """The array, unless the file has changed size. Touching a part that was cut off would kill the process."""
+        now = self._status_now()
+        if now.st_ino == self._status.st_ino and now.st_size != self._status.st_size:
+            raise DataError(f"{self.file}: changed size while in use. Wait until it is written, then run again.")
         return self._array
+
+    def check(self) -> None:
+        """Raises a `DataError` if the file has been rewritten or replaced since it was mapped."""
+        before, now = self._status, self._status_now()
+        if now.st_size != before.st_size:
+            raise DataError(f"{self.file}: changed size while in use. Wait until it is written, then run again.")
+        # A tool can put the modification time back, but not the change time, which chmod, chown and ln also move.
+        unexplained = now.st_ctime_ns != before.st_ctime_ns and _attributes(now) == _attributes(before)
+        if now.st_mtime_ns != before.st_mtime_ns or unexplained:
+            raise DataError(f"{self.file}: changed while in use. Wait until it is written, then run again.")
+        self._status = now
+
+    def _status_now(self) -> os.stat_result:
+        try:
+            return os.stat(self._name)  # noqa: PTH116 (this runs for every batch)
+        except FileNotFoundError:  # the mapping outlives the name
+            return self._status
+
+
+def _attributes(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+
+
+def _checked_size(where: object, shape: Sequence[int], dtype: DTypeLike, available: int) -> int:
+    """The bytes of an array as declared, if no more than `available`."""
+    if np.dtype(dtype).hasobject:
+        raise DataError(f"{where}: holds pickled objects, which can run code and are never loaded.")
+    size = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
+    if min(shape, default=0) < 0 or size > available:
+        raise DataError(
+            f"{where}: declares shape {tuple(shape)}, which needs {size:,} bytes, but holds at most "
+            f"{max(available, 0):,}. It is cut short or damaged."
+        )
+    return size
 
 
 def read_only_tensor(array: np.ndarray) -> torch.Tensor:
@@ -39,17 +124,28 @@ def read_only_tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
 
-def _check_magic(file: Path, magic: bytes, kind: str) -> None:
+def _check_magic(file: Path, stream: IO[bytes], magic: bytes, kind: str) -> None:
     """NumPy takes any other start for a pickle, and advises to allow those."""
-    with file.open("rb") as stream:
-        if stream.read(len(magic)) != magic:
-            raise DataError(f"{file}: is not an {kind} file. It is empty, damaged or a pickle, which is never loaded.")
+    if stream.read(len(magic)) != magic:
+        raise DataError(f"{file}: is not an {kind} file. It is empty, damaged or a pickle, which is never loaded.")
+    stream.seek(0)
+
+
+def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape, whether the order is Fortran's, and the type."""
+    major, _ = npy.read_magic(stream)
+    return npy.read_array_header_1_0(stream) if major == 1 else npy.read_array_header_2_0(stream)
 
 
 def map_npy(file: Path) -> Mapped:
-    with reading(file, "a plain array; is it cut short, or pickled?", TokenError, SyntaxError):
-        _check_magic(file, b"\x93NUMPY", ".npy")
-        return Mapped(file, np.load(file, mmap_mode="r", allow_pickle=False))
+    """The array of an `.npy` file, mapped."""
+    with (
+        reading(file, "a plain array; is it cut short, or pickled?", TokenError, SyntaxError),
+        file.open("rb") as stream,
+    ):
+        _check_magic(file, stream, b"\x93NUMPY", ".npy")
+        shape, fortran_order, dtype = _npy_header(stream)
+        return Mapped(file, dtype, shape, stream.tell(), fortran_order)
 
 
 def load_npy(file: Path) -> np.ndarray:
@@ -57,11 +153,29 @@ def load_npy(file: Path) -> np.ndarray:
     return np.array(map_npy(file).array)
 
 
-def load_npz(file: Path, *names: str, optional: Sequence[str] = ()) -> list[np.ndarray]:
-    """The named arrays, then those of `optional` that are present."""
-    with reading(file, "plain arrays; is it cut short, or pickled?", zipfile.BadZipFile, zlib.error):
-        _check_magic(file, b"PK", ".npz")
-        with file.open("rb") as stream, np.load(stream, allow_pickle=False) as archive:
-            if missing := [name for name in names if name not in archive]:
-                raise DataError(f"{file}: has no array {missing[0]!r}, only {', '.join(archive) or 'none'}.")
-            return [archive[name] for name in (*names, *optional) if name in archive]
+def load_npz(
+    file: Path, *names: str, optional: Sequence[str] = (), most_bytes: int = MAX_ARRAY_BYTES
+) -> list[np.ndarray]:
+    """The named arrays, then those of `optional` that are present. One of more than `most_bytes` is refused."""
+    failures = zipfile.BadZipFile, zlib.error, TokenError, SyntaxError, RuntimeError
+    with reading(file, "plain arrays; is it cut short, or pickled?", *failures), file.open("rb") as stream:
+        _check_magic(file, stream, b"PK", ".npz")
+        file_size = os.fstat(stream.fileno()).st_size
+        with zipfile.ZipFile(stream) as archive:
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+            if missing := [name for name in names if name not in members]:
+                raise DataError(f"{file}: has no array {missing[0]!r}, only {', '.join(members) or 'none'}.")
+            arrays = []
+            for name in (name for name in (*names, *optional) if name in members):
+                with archive.open(members[name]) as content:
+                    available = min(members[name].file_size, file_size * MAX_DEFLATE_RATIO)
+                    arrays.append(_read_member(f"{file}: {name}", content, available, most_bytes))
+            return arrays
+
+
+def _read_member(where: str, content: IO[bytes], available: int, most_bytes: int) -> np.ndarray:
+    shape, _, dtype = _npy_header(content)
+    if (size := _checked_size(where, shape, dtype, available)) > most_bytes:
+        raise DataError(f"{where}: has shape {shape}, which needs {size:,} bytes. The limit is {most_bytes:,}.")
+    content.seek(0)
+    return npy.read_array(content, allow_pickle=False)
