@@ -12,7 +12,7 @@ from torch import Tensor
 from datamodules.tensors.camera import Camera, sanitize_intrinsics, sanitize_poses
 from datamodules.tensors.depth import adjust_depths
 from datamodules.tensors.window import strided_fps, temporal_window
-from transforms.timeline import FRAME_ENTRIES, Timeline, camera_of, clip_times, key_at, time_of
+from transforms.timeline import FRAME_ENTRIES, Timeline, camera_of, clip_times, is_mapping, key_at, time_of
 
 LATENT_PIXELS = 8
 EGO = "ego"
@@ -52,10 +52,11 @@ class DataTransforms:
 
         The window is that of `temporal_window`. Depth is clipped first, then scaled.
         """
-        if torch.as_tensor(batch.get("prepared", False)).all():
+        prepared = batch.get("prepared", False)
+        if prepared is True or (prepared is not False and torch.as_tensor(prepared).all()):
             return dict(batch), batch.get("prepared_fps", fps)
         for name in (*FRAME_ENTRIES, "intrinsics"):
-            if not isinstance(batch.get(name), Mapping | None):
+            if batch.get(name) is not None and not is_mapping(type(batch[name])):
                 raise ValueError(
                     f"batch[{name!r}] must be a dict keyed by (time, cam), not a {type(batch[name]).__name__}. "
                     "Do all rows of the batch have it?"
@@ -75,18 +76,18 @@ class DataTransforms:
         return batch, fps
 
     def _window(self, batch: dict, stride: int, trim: int, offset: float) -> dict:
-        temporal = {name: entry for name, entry in batch.items() if name not in self.static}
+        temporal = {name: entry for name, entry in batch.items() if name not in self.static} if self.static else batch
         times = clip_times(temporal)
-        kept = [times[place] for place in temporal_window(len(times), stride, trim, offset, self.temporal_ratio)]
+        window = temporal_window(len(times), stride, trim, offset, self.temporal_ratio)
+        kept = times[window.start : window.stop : window.step]
         if not times:
             return dict(batch)
         if len(kept) < trim or (len(kept) == 1 < len(times) and trim != 1):
             log.warning("frame_stride=%s and frame_trim=%s keep %d of %d frames.", stride, trim, len(kept), len(times))
-        timeline = Timeline(times, kept, self.temporal_ratio)
-        changed = {name: timeline.apply(name, entry) for name, entry in temporal.items()}
+        changed = Timeline(times, kept, self.temporal_ratio).apply(temporal)
         if "fps" in temporal:
             changed["fps"] = strided_fps(changed["fps"], stride)
-        return {**batch, **changed, "frame_indices": kept}
+        return {**batch, **changed, "frame_indices": list(kept)}
 
     def _add_cameras(self, batch: dict) -> None:
         poses, intrinsics = batch.pop("extrinsics"), batch.pop("intrinsics", None) or {}
@@ -115,7 +116,7 @@ def _cameras(batch: dict, poses: Mapping[Any, Tensor], intrinsics: Mapping[Any, 
     poses = {key: poses[key] if poses[key].dim() > 2 else poses[key][None] for key in sorted(poses, key=time_of)}  # type: ignore[arg-type]
     sizes, given = _image_sizes(batch, poses), {}
     for key, pose in poses.items():
-        K = None if camera_of(key) == EGO else intrinsics.get(key, intrinsics.get(key_at(0, camera_of(key))))
+        K = None if camera_of(key) == EGO else intrinsics.get(key if key in intrinsics else key_at(0, camera_of(key)))
         given[key] = pose.new_zeros(1, 3, 3) if K is None else K
     Ks, K_valid = _in_bulk(sanitize_intrinsics, given, sizes)
     Ts, T_valid = _in_bulk(lambda stack, _: sanitize_poses(stack), poses, sizes)
@@ -125,9 +126,12 @@ def _cameras(batch: dict, poses: Mapping[Any, Tensor], intrinsics: Mapping[Any, 
 def _image_sizes(batch: dict, keys: Collection[Any]) -> dict[Any, Size]:
     """Each frame's own size; else its camera's; else, for a camera with no images, the one size there is."""
     known: dict[Any, Size] = {}
-    for name, factor in (("depth", 1), ("lat_rgb", LATENT_PIXELS), ("rgb", 1)):
+    for name, factor in (("rgb", 1), ("lat_rgb", LATENT_PIXELS), ("depth", 1)):
         if entry := batch.get(name):
             known = {key: (x.shape[-2] * factor, x.shape[-1] * factor) for key, x in entry.items()}
+            break
+    if all(key in known and camera_of(key) != EGO for key in keys):
+        return known
     by_camera = {camera_of(key): size for key, size in known.items()}
     only = next(iter(known.values())) if len(set(known.values())) == 1 else None
     sizes = {}

@@ -1,21 +1,29 @@
-"""One choice of times, applied to every entry of a batch that is keyed by `(time, cam)` or by time."""
+"""One choice of times, applied to every entry of a batch that is keyed by `(time, cam)` or by time.
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+The batches of a run have the same keys over and over, so whatever follows from the keys alone is cached.
+"""
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from itertools import compress
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 FRAME_ENTRIES = ("rgb", "lat_rgb", "depth", "extrinsics", "extrinsics_orig", "cams", "cams_orig")
+CACHED_LAYOUTS = 256
+
+Times = tuple[int, ...]
 
 
 def time_of(key: Hashable) -> int | None:
     """The time in a key `time` or `(time, cam)`; None for any other key."""
     time = key[0] if isinstance(key, tuple) and len(key) == 2 else key
-    return int(time) if isinstance(time, int | Integral) and not isinstance(time, bool) else None
+    if type(time) is int:
+        return time
+    return int(time) if isinstance(time, Integral) and not isinstance(time, bool) else None
 
 
 def camera_of(key: Hashable) -> Hashable:
@@ -26,38 +34,53 @@ def key_at(time: int, camera: Hashable) -> Hashable:
     return time if camera is None else (time, camera)
 
 
-def times_in(entry: Any) -> set[int]:
-    times = set(map(time_of, entry)) if isinstance(entry, Mapping) else set()
-    return set() if None in times else times  # type: ignore[return-value]
+@lru_cache(CACHED_LAYOUTS)
+def is_mapping(kind: type) -> bool:
+    """Cached, because asking an abstract class is slow and it is asked for every entry."""
+    return issubclass(kind, Mapping)
 
 
-def clip_times(batch: Mapping[str, Any]) -> list[int]:
+def times_in(entry: Any) -> Times:
+    """The times of an entry, ascending; none unless it is a dict whose every key holds one."""
+    # Looking at the first key also keeps `True` and `1.0` out of the cache, which would take them for 1.
+    if not is_mapping(type(entry)) or time_of(next(iter(entry), None)) is None:
+        return ()
+    return _times_in_keys(tuple(entry))
+
+
+@lru_cache(CACHED_LAYOUTS)
+def _times_in_keys(keys: tuple[Hashable, ...]) -> Times:
+    times = set(map(time_of, keys))
+    return () if None in times else tuple(sorted(times))  # type: ignore[type-var, arg-type]
+
+
+def clip_times(batch: Mapping[str, Any]) -> Times:
     """The times of the images; failing that, of the other frame entries; failing that, of any entry."""
-    for names in (["rgb"], FRAME_ENTRIES, batch):
-        if times := set().union(*(times_in(batch.get(name)) for name in names if name != "intrinsics")):
-            return sorted(times)
-    return []
+    if times := times_in(batch.get("rgb")):
+        return times
+    for names in (FRAME_ENTRIES, batch):
+        if found := set().union(*(times_in(batch.get(name)) for name in names if name != "intrinsics")):
+            return tuple(sorted(found))
+    return ()
 
 
-@dataclass(frozen=True)
-class Timeline:
+class Timeline(NamedTuple):
     """All `times` of a batch, and the `kept` ones, which are renumbered from 0."""
 
-    times: Sequence[int]
-    kept: Sequence[int]
+    times: Times
+    kept: Times
     temporal_ratio: int
 
-    @cached_property
-    def _number(self) -> dict[int | None, int]:
-        return {time: number for number, time in enumerate(self.kept)}
+    def apply(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries at the kept times. One that may or may not be temporal is refused, not guessed at."""
+        if self.kept == self.times and (self.times[0], self.times[-1]) == (0, len(self.times) - 1):
+            return {name: dict(entry) if is_mapping(type(entry)) else entry for name, entry in entries.items()}
+        return {name: self._apply_to(name, entry) for name, entry in entries.items()}
 
-    def apply(self, name: str, entry: Any) -> Any:
-        """A batch entry at the kept times. One that may or may not be temporal is refused, not guessed at."""
-        if list(self.kept) == list(self.times) == list(range(len(self.times))):
-            return dict(entry) if isinstance(entry, Mapping) else entry
-        if name == "intrinsics" and times_in(entry):
-            first = {key_at(0, camera_of(key)): K for key, K in entry.items() if time_of(key) in (0, self.times[0])}
-            return first | self._walk(entry)  # intrinsics that are given once hold for the whole clip
+    def _apply_to(self, name: str, entry: Any) -> Any:
+        if name == "intrinsics" and times_in(entry):  # intrinsics that are given once hold for the whole clip
+            first = {new: entry[old] for new, old in _first_keys(tuple(entry), self.times[0])}
+            return first | self._walk(entry)
         if name == "lat_rgb" and self._is_compressed(times_in(entry)):
             return self._latents(entry)
         if len(self.kept) < len(self.times) and self._is_doubtful(entry):
@@ -69,17 +92,18 @@ class Timeline:
 
     def _is_doubtful(self, entry: Any) -> bool:
         """A `(B, T, ...)` tensor, or a lookup table whose few integer keys might be times."""
-        if isinstance(entry, Tensor | np.ndarray):
-            return entry.ndim > 1 and entry.shape[1] == len(self.times)
-        sparse = 0 < len(times_in(entry)) < len(self.times) - 1 and not any(isinstance(k, tuple) for k in entry)
-        return sparse and not any(isinstance(value, Tensor | np.ndarray | Mapping) for value in entry.values())
+        if not is_mapping(type(entry)):
+            return isinstance(entry, Tensor | np.ndarray) and entry.ndim > 1 and entry.shape[1] == len(self.times)
+        if len(entry) >= len(self.times) - 1 or not times_in(entry) or any(isinstance(key, tuple) for key in entry):
+            return False
+        return not any(isinstance(value, Tensor | np.ndarray | Mapping) for value in entry.values())
 
-    def _is_compressed(self, times: set[int]) -> bool:
+    def _is_compressed(self, times: Times) -> bool:
         count = 1 + (len(self.times) - 1) // self.temporal_ratio
-        return count < len(self.times) and times == set(range(count))
+        return count < len(self.times) and times == tuple(range(count))
 
     def _latents(self, entry: Mapping[Any, Any]) -> dict[Any, Any]:
-        if list(self.kept) != list(self.times[: len(self.kept)]):
+        if self.kept != self.times[: len(self.kept)]:
             raise ValueError(
                 f"batch['lat_rgb'] has {len(times_in(entry))} latent frames for {len(self.times)} times, so it can "
                 "be trimmed at its end, but not strided or offset. Choose the window before encoding."
@@ -88,18 +112,46 @@ class Timeline:
 
     def _walk(self, entry: Any) -> Any:
         """Renumbers the times in a dict and in the dicts within it, such as flow from one frame to another."""
-        if not isinstance(entry, Mapping):
+        if not is_mapping(type(entry)):
             return entry
-        keys = [self._renumbered(key) for key in entry]
-        if any(key is NotImplemented for key in keys):
-            return {key: self._walk(value) for key, value in entry.items()}
-        return {key: self._walk(value) for key, value in zip(keys, entry.values(), strict=True) if key is not None}
+        is_timed = _holds_time(next(iter(entry), None))
+        if is_timed and (renumbering := _renumber(tuple(entry), self.kept)):
+            is_kept, new_keys = renumbering
+            result = dict(zip(new_keys, compress(entry.values(), is_kept), strict=True))
+        else:
+            result = dict(entry)
+        if any(map(is_mapping, set(map(type, result.values())))):
+            return {key: self._walk(value) for key, value in result.items()}
+        return result
 
-    def _renumbered(self, key: Any) -> Any:
-        """The key's new form; None if its time is dropped; `NotImplemented` if it holds no time."""
-        if isinstance(key, tuple) and key and all(isinstance(part, tuple) for part in key):
-            parts = tuple(map(self._renumbered, key))
-            return NotImplemented if NotImplemented in parts else None if None in parts else parts
-        if (time := time_of(key)) is None:
-            return NotImplemented
-        return key_at(self._number[time], camera_of(key)) if time in self._number else None
+
+def _joins_keys(key: Any) -> bool:
+    """Whether this is a key such as `((time, cam), (time, cam))`."""
+    return isinstance(key, tuple) and bool(key) and all(isinstance(part, tuple) for part in key)
+
+
+def _holds_time(key: Any) -> bool:
+    return time_of(key) is not None or (_joins_keys(key) and all(map(_holds_time, key)))
+
+
+@lru_cache(CACHED_LAYOUTS)
+def _renumber(keys: tuple[Hashable, ...], kept: Times) -> tuple[list[bool], list[Hashable]] | None:
+    """Which keys are kept, and the new forms of those. None if any key holds no time."""
+    if not all(map(_holds_time, keys)):
+        return None
+    numbers: dict[int | None, int] = {time: number for number, time in enumerate(kept)}
+
+    def renumbered(key: Any) -> Hashable:
+        if _joins_keys(key):
+            parts = tuple(map(renumbered, key))
+            return None if None in parts else parts
+        return key_at(numbers[time], camera_of(key)) if (time := time_of(key)) in numbers else None
+
+    new_keys = list(map(renumbered, keys))
+    return [key is not None for key in new_keys], [key for key in new_keys if key is not None]
+
+
+@lru_cache(CACHED_LAYOUTS)
+def _first_keys(keys: tuple[Hashable, ...], first_time: int) -> list[tuple[Hashable, Hashable]]:
+    """The keys at time 0 or at the clip's first time, each after its form at time 0."""
+    return [(key_at(0, camera_of(key)), key) for key in keys if time_of(key) in (0, first_time)]

@@ -21,21 +21,18 @@ def adjust_depths(depths: Sequence[Tensor], limit: float | None, factor: float |
             raise ValueError(f"{name} must be a finite number above 0, not {setting!r}.")
 
     def adjust(depth: Tensor, out: Tensor | None = None) -> Tensor:
-        known = torch.nan_to_num(depth if depth.is_floating_point() else depth.float(), 0, 0, 0, out=out).clamp_(
-            0, limit
-        )
+        floats = depth if depth.is_floating_point() else depth.float()
+        known = torch.nan_to_num(floats, 0, 0, 0, out=out).clamp_(0, limit)
         return known if factor is None else known.mul_(factor)
 
     first = depths[0]
-    if any(
-        (x.shape, x.device, x.dtype, x.requires_grad) != (first.shape, first.device, torch.float32, False)
-        for x in depths
-    ):
+    forms = {(depth.shape, depth.device, depth.dtype, depth.requires_grad) for depth in depths}
+    if forms != {(first.shape, first.device, torch.float32, False)}:
         return [adjust(depth) for depth in depths]
     out = empty_floats((len(depths), *first.shape), first.device)
-    if first.numel() < SMALL_VALUES:
-        return list(adjust(torch.stack(list(depths), out=out), out))
-    return [adjust(depth, target) for depth, target in zip(depths, out, strict=True)]
+    if first.numel() < SMALL_VALUES or not first.is_cpu:
+        return list(adjust(torch.stack(list(depths), out=out), out).unbind())
+    return [adjust(depth, target) for depth, target in zip(depths, out.unbind(), strict=True)]
 
 
 def clip_depth(depth: Tensor, limit: float) -> Tensor:

@@ -225,3 +225,9 @@ def test_cameras_are_built_for_depth_alone_and_for_views_without_images():
 def test_bad_input_gets_a_clear_error(changes, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         prepare(make() | changes, **arguments)
+
+
+def test_keys_that_only_equal_times_are_not_taken_for_those_of_an_earlier_batch():
+    prepare(make(5) | {"extra": {0: pose(0), 1: pose(1)}}, frame_trim=1)
+    flags = {False: pose(0), True: pose(1)}
+    assert list(prepare(make(5) | {"extra": flags}, frame_trim=1)[0]["extra"]) == [False, True]
