@@ -39,7 +39,7 @@ class Drop7DataModule(DataModule[Drop7Source]):
         self.mirror, self.keep_explored = flag("mirror", mirror), flag("keep_explored", keep_explored)
 
     def open(self, inputs: list[Input]) -> Drop7Source:
-        return Drop7Source(inputs, self.mirror, self.keep_explored)
+        return Drop7Source(inputs, self.mirror, self.keep_explored, self.cache)
 
     def draw(self, figure: "Figure", batch: Batch) -> None:
         from datamodules.drop7.plot import draw

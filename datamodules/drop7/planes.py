@@ -1,16 +1,18 @@
 """From 72-byte Drop7 records to input planes and targets."""
 
-from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from datamodules.tensors.buffers import empty_floats
+from datamodules.tensors.buffers import empty_array, empty_floats, empty_tensor
+from datamodules.tensors.devices import upload
 
 PLANES, HORIZONS = 18, 12
-BLOCK_ROWS = 1024  # so many rows of planes are still in the processor's cache when their marks are set
+CELL_VALUES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 0)  # what each of the first planes marks
+FIRST_DISC_PLANE, CLOCK_PLANE = 10, 17
 
 RECORD = np.dtype(
     [
@@ -26,27 +28,31 @@ RECORD = np.dtype(
 )
 _OFFSET = {name: field[1] for name, field in (RECORD.fields or {}).items()}
 _SCALARS = slice(_OFFSET["nextDisc"], _OFFSET["occupiedCells"])
+_MIRRORED_CELLS = np.arange(49).reshape(7, 7)[:, ::-1].ravel()
+
+
+class Tables(NamedTuple):
+    """What depends on one small integer, worked out for each of its values."""
+
+    cell_value: Tensor
+    """For each plane, the cell value that it marks, or one that no cell has."""
+    legal_columns: Tensor
+    """For each `legalMask`, and then for each again mirrored, seven flags."""
+    survives: Tensor
+    """For each number of rises left, whether the game lasts to each horizon."""
+    log1p: Tensor
 
 
 @cache
-def _tables(device: torch.device) -> dict[str, Tensor]:
-    """Everything that depends on a few small integers, worked out for each of their values."""
-    blank = np.zeros((8, 6, PLANES, 49), np.float32)  # by next disc and moves remaining
-    for disc in range(1, 8):
-        blank[disc, :, 9 + disc] = 1
-    blank[:, :, 17] = (np.arange(6)[:, None] - 1) / 4
-    cells = np.arange(49, dtype=np.int16).reshape(7, 7)
+def _tables(device: torch.device) -> Tables:
     legal = np.arange(128)[:, None] >> np.arange(7) & 1 == 1
-    survives = (np.arange(HORIZONS + 1)[:, None] > np.arange(HORIZONS)).astype(np.float32)
-    tables = {
-        "blank": blank.reshape(48, -1),
-        "cells": np.stack([cells, cells[:, ::-1]]).reshape(2, 49),
-        "legal": np.concatenate([legal, legal[:, ::-1]]),
-        "survives": survives,
-        "one": np.ones(1, np.float32),
-        "log1p": np.log1p(np.arange(1 << 16, dtype=np.float32)),
-    }
-    return {name: torch.from_numpy(table).to(device) for name, table in tables.items()}
+    tables = (
+        np.array([*CELL_VALUES, *[-1] * (PLANES - len(CELL_VALUES))], np.float32)[:, None],
+        np.concatenate([legal, legal[:, ::-1]]),
+        (np.arange(HORIZONS + 1)[:, None] > np.arange(HORIZONS)).astype(np.float32),
+        np.log1p(np.arange(1 << 16, dtype=np.float32)),
+    )
+    return Tables(*(upload(table, device) for table in tables))
 
 
 def expand_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str, Tensor]:
@@ -57,42 +63,63 @@ def expand_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str,
     are flipped left to right, with their legal and chosen columns.
     """
     fields = decode_records(records, mirrored)
-    return {"planes": draw_planes(fields.pop("blank"), fields.pop("marks")), **fields}
+    return {"planes": draw_planes(fields.pop("board"), fields.pop("disc_plane"), fields.pop("clock")), **fields}
 
 
 def decode_records(records: Tensor, mirrored: Tensor | None = None) -> dict[str, Tensor]:
-    """The targets, and the two small arguments of `draw_planes`."""
-    tables = _tables(records.device)
-    scalars = records[:, _SCALARS].T.to(torch.int32, memory_format=torch.contiguous_format).unbind()
+    """The targets, and the three small arguments of `draw_planes`."""
+    count, device, tables = len(records), records.device, _tables(records.device)
+    columns = records[:, _SCALARS].T
+    scalars = empty_tensor(columns.shape, torch.int32, device).copy_(columns).unbind()
 
     def field(name: str) -> Tensor:
         at = _OFFSET[name] - _SCALARS.start
         return scalars[at] if RECORD[name].itemsize == 1 else scalars[at].add(scalars[at + 1], alpha=256)
 
+    def survival(rises: Tensor) -> Tensor:
+        return torch.index_select(tables.survives, 0, rises, out=empty_floats((count, HORIZONS), device))
+
     flip = torch.zeros_like(scalars[0]) if mirrored is None else mirrored.int()
-    plane = (records - 1).clamp_(max=9)[:, :49]  # empty wraps to 255, and so lands on plane 9
     rises, finished = field("risesToDeath").clamp_(max=HORIZONS), 1 - field("censoredGame")
     return {
-        "blank": field("movesRemaining").add(field("nextDisc"), alpha=6),
-        "marks": tables["cells"].index_select(0, flip).add_(plane, alpha=49),
-        "hazard": tables["survives"].index_select(0, rises),
-        "hazard_mask": tables["survives"].index_select(0, torch.maximum(rises, finished * HORIZONS)),
-        "log_moves": tables["log1p"].index_select(0, field("movesToDeath")),
+        "board": _boards(records, mirrored),
+        "disc_plane": field("nextDisc") + (FIRST_DISC_PLANE - 1),
+        "clock": field("movesRemaining").float().sub_(1).div_(4),
+        "hazard": survival(rises),
+        "hazard_mask": survival(torch.maximum(rises, finished * HORIZONS)),
+        "log_moves": tables.log1p.index_select(0, field("movesToDeath")),
         "log_moves_mask": finished.float(),
         "clears": field("clearsThisMove").float(),
         "reveals": field("revealsThisMove").float(),
-        "legal_mask": tables["legal"].index_select(0, field("legalMask").add(flip, alpha=128)),
+        "legal_mask": tables.legal_columns.index_select(0, field("legalMask").add(flip, alpha=128)),
         "chosen_column": field("chosenColumn").sub(flip, alpha=6).abs_().long(),
     }
 
 
-def draw_planes(blank: Tensor, marks: Tensor) -> Tensor:
-    """Each row starts as a copy of its `blank`, and then gets a 1 at each of its 49 `marks`."""
-    tables, planes = _tables(blank.device), empty_floats((len(blank), PLANES * 49), blank.device)
-    parts: Iterable[Sequence[Tensor]] = [(planes, blank, marks)]
-    if planes.is_cpu and len(planes) > BLOCK_ROWS:
-        parts = zip(*(x.split(BLOCK_ROWS) for x in (planes, blank, marks)), strict=True)
-    for out, blanks, places in parts:
-        torch.index_select(tables["blank"], 0, blanks, out=out)
-        out.scatter_(1, places.long(), tables["one"].expand(places.shape))  # four times faster than a scalar
-    return planes.view(-1, PLANES, 7, 7)
+def _boards(records: Tensor, mirrored: Tensor | None) -> Tensor:
+    """`(B, 49)` cells. The CPU flips only the chosen boards; on a device, picking them out would mean waiting."""
+    boards = empty_tensor((len(records), 49), records.dtype, records.device).copy_(records[:, :49])
+    if mirrored is None:
+        return boards
+    if not boards.is_cpu:
+        return torch.where(mirrored.bool()[:, None], boards.view(-1, 7, 7).flip(-1).flatten(1), boards)
+    cells, rows = boards.numpy(), np.flatnonzero(mirrored.numpy())
+    chosen = cells.take(rows, 0, empty_array((len(rows), 49), cells.dtype), "clip")  # "clip" needs no buffer
+    cells[rows] = chosen.take(_MIRRORED_CELLS, 1, empty_array(chosen.shape, cells.dtype), "clip")
+    return boards
+
+
+def draw_planes(board: Tensor, disc_plane: Tensor, clock: Tensor) -> Tensor:
+    """`(B, 18, 7, 7)` planes. One comparison writes them all, and then two planes of each row are filled in."""
+    count, device = board.shape[0], board.device
+    cells, cell_value = board.float().unsqueeze(1), _tables(device).cell_value
+    if not board.is_cpu:
+        is_disc = disc_plane[:, None] == torch.arange(PLANES, device=device)
+        planes = ((cells == cell_value) | is_disc[..., None]).float()
+        planes[:, CLOCK_PLANE] = clock[:, None]
+        return planes.view(count, PLANES, 7, 7)
+    array = empty_array((count, PLANES, 49), np.float32)
+    torch.eq(cells, cell_value, out=torch.from_numpy(array))
+    array[np.arange(count), disc_plane.numpy()] = 1
+    array[:, CLOCK_PLANE] = clock.numpy()[:, None]
+    return torch.from_numpy(array.reshape(count, PLANES, 7, 7))

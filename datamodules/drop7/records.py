@@ -1,7 +1,6 @@
 """The 72-byte record of a `.states` file, and its validation."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -38,32 +37,29 @@ def _byte_limits() -> tuple[np.ndarray, np.ndarray]:
 _LOW, _WIDTH = (np.tile(limit, CHUNK // 64) for limit in _byte_limits())
 
 
-@dataclass
-class StatesFile:
-    """A validated file, and its runs of consecutive records with one seed."""
-
-    bytes: Mapped
-    seeds: np.ndarray
-    run_lengths: np.ndarray
-
-    @property
-    def records(self) -> np.ndarray:
-        return self.bytes.array.view(RECORD)[:, 0]
-
-
-def open_states(file: Path) -> StatesFile:
-    """Maps a file and checks every record, a chunk at a time."""
+def map_states(file: Path) -> Mapped:
+    """A file as `(records, 72)` bytes, of which nothing is read yet."""
     with reading(file, "Drop7 states"):
         count, extra = divmod(file.stat().st_size, RECORD.itemsize)
-        if extra:
-            raise DataError(
-                f"{file}: record {count:,} has only {extra} of its {RECORD.itemsize} bytes. "
-                "The file is cut short, or is not a .states file."
-            )
-        if not count:
-            raise DataError(f"{file}: is empty; it has no record 0.")
-        mapped = Mapped(file, np.memmap(file, np.uint8, "r", shape=(count, RECORD.itemsize)))
-    records = mapped.array.view(RECORD)[:, 0]
+    if extra:
+        raise DataError(
+            f"{file}: record {count:,} has only {extra} of its {RECORD.itemsize} bytes. "
+            "The file is cut short, or is not a .states file."
+        )
+    if not count:
+        raise DataError(f"{file}: is empty; it has no record 0.")
+    return Mapped(file, np.uint8, (count, RECORD.itemsize))
+
+
+def as_records(content: np.ndarray) -> np.ndarray:
+    """`(N, 72)` bytes as N records with named fields."""
+    return content.view(RECORD)[:, 0]
+
+
+def scan_games(states: Mapped) -> tuple[np.ndarray, np.ndarray]:
+    """Checks every record. Returns the seed and the length of each run of consecutive records with one seed."""
+    file, records = states.file, as_records(states.array)
+    count = len(records)
 
     def check(first: int) -> tuple[np.ndarray, list[str]]:
         starts: list[np.ndarray] = []
@@ -83,7 +79,7 @@ def open_states(file: Path) -> StatesFile:
             problems.add(*faults)
         _check_end(file, records, problems)
     starts = np.concatenate(edges)
-    return StatesFile(mapped, records["gameSeed"][starts], np.diff(starts, append=count))
+    return records["gameSeed"][starts], np.diff(starts, append=count)
 
 
 def _check_end(file: Path, records: np.ndarray, problems: Problems) -> None:

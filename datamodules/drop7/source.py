@@ -4,64 +4,59 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
 from datamodules.core.source import Batch, Source, offsets_of, spread
-from datamodules.core.storage.mapped import read_only_tensor
+from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.joined import JoinedRows
 from datamodules.core.storage.paths import Input
-from datamodules.drop7.planes import BLOCK_ROWS, RECORD, decode_records, draw_planes
-from datamodules.drop7.records import open_states
-from datamodules.tensors.buffers import empty_array
+from datamodules.drop7.index import index_games
+from datamodules.drop7.planes import decode_records, draw_planes
+from datamodules.drop7.records import as_records, map_states
 
 
 class Drop7Source(Source):
+    """The compact batch is the records themselves, 49 times smaller than the planes that the hook makes of them."""
+
     group_name = "gameSeed"
-    rows_at_once = (16 * BLOCK_ROWS, BLOCK_ROWS)
+    run_lengths: np.ndarray
+    rows_at_once = (16384, 1024)
     cheap_reads = True
 
-    def __init__(self, inputs: Sequence[Input], mirror: bool, keep_explored: bool) -> None:
-        self.mirror, self.files = mirror, []
+    def __init__(self, inputs: Sequence[Input], mirror: bool, keep_explored: bool, cache: Cache) -> None:
+        self.mirror, files = mirror, []
         with Problems() as problems:
             for item in inputs:
                 with problems.collect():
-                    self.files.append(open_states(item.path))
-        self.groups = np.concatenate([file.seeds for file in self.files])
-        self.run_lengths = np.concatenate([file.run_lengths for file in self.files])
-        self.origins = np.repeat(np.arange(len(inputs)), [len(file.seeds) for file in self.files])
-        self._starts = offsets_of([len(file.records) for file in self.files])
-        self._first_file = read_only_tensor(self.files[0].bytes.array)  # torch gathers on several cores
-        if not keep_explored:
-            self.usable = np.concatenate([file.records["explored"] == 0 for file in self.files])
+                    files.append(map_states(item.path))
+            if files:
+                games = index_games(files, not keep_explored, cache)
+        self._rows = JoinedRows(files)
+        self.groups, self.run_lengths = games.seeds, games.run_lengths
+        self.origins = np.repeat(np.arange(len(files)), games.runs_per_file)
+        self.usable = None if keep_explored else games.unexplored
+
+    def check_files(self) -> None:
+        self._rows.check()
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
-        records = empty_array((len(rows), RECORD.itemsize), np.uint8)
-        if len(self.files) == 1:
-            self.files[0].bytes.check()
-            torch.index_select(self._first_file, 0, torch.from_numpy(rows), out=torch.from_numpy(records))
-            return {"records": records}
-        order = np.argsort(rows)
-        ascending = rows[order]
-        edges = np.searchsorted(ascending, self._starts)
-        for number in np.flatnonzero(np.diff(edges)).tolist():
-            part = slice(edges[number], edges[number + 1])
-            records[order[part]] = self.files[number].bytes.array.take(ascending[part] - self._starts[number], 0)
-        return {"records": records}
+        return {"records": self._rows.take(rows)}
 
     def prepare(self, batch: Batch, context: Context) -> Batch:
         mirrored = context.random(stream="mirror") < 0.5 if self.mirror and context.training else None
         return {"index": batch["index"], **decode_records(batch["records"], mirrored)}
 
     def finish(self, batch: Batch, context: Context) -> Batch:
-        return {"index": batch["index"], "planes": draw_planes(batch.pop("blank"), batch.pop("marks")), **batch}
+        planes = draw_planes(batch.pop("board"), batch.pop("disc_plane"), batch.pop("clock"))
+        return {"index": batch["index"], "planes": planes, **batch}
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        firsts = np.concatenate([file.records[offsets_of(file.run_lengths)[:-1]] for file in self.files])
+        files, firsts = self._rows.files, as_records(self._rows.take(offsets_of(self.run_lengths)[:-1]))
         return {
-            "files": len(self.files),
+            "files": len(files),
             "games": len(firsts),
             "censored_games": int(firsts["censoredGame"].sum()),
             "moves_per_game": spread(firsts["movesToDeath"].astype(int) + firsts["moveIndex"]),
-            "explored_rows": sum(int(file.records["explored"].sum()) for file in self.files),
+            "explored_rows": sum(int(as_records(file.array)["explored"].sum()) for file in files),
         }

@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 
 import numpy as np
 import torch
@@ -55,11 +56,21 @@ def empty_array(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     return lease.reshape(shape)
 
 
-def empty_floats(shape: Sequence[int], device: torch.device) -> torch.Tensor:
-    """An uninitialised float32 tensor; on reused memory if `device` is the CPU."""
+def empty_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised tensor; on reused memory if `device` is the CPU."""
     if device.type == "cpu":
-        return torch.from_numpy(empty_array(shape, np.float32))
-    return torch.empty(tuple(shape), dtype=torch.float32, device=device)
+        return torch.from_numpy(empty_array(shape, _numpy_type(dtype)))
+    return torch.empty(tuple(shape), dtype=dtype, device=device)
+
+
+def empty_floats(shape: Sequence[int], device: torch.device) -> torch.Tensor:
+    """`empty_tensor` of float32."""
+    return empty_tensor(shape, torch.float32, device)
+
+
+@cache
+def _numpy_type(dtype: torch.dtype) -> np.dtype:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def release() -> None:

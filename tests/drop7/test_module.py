@@ -1,3 +1,5 @@
+import os
+import resource
 import shutil
 
 import numpy as np
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from datamodules import DataError, Drop7DataModule
+from datamodules.drop7 import index
 from datamodules.drop7.planes import RECORD, expand_records
 from datamodules.testing import DataModuleContract, assert_same
 from datamodules.testing.contract import rows_of
@@ -35,7 +38,7 @@ def assert_equal_to_reference(oracle, batch, records):
 def test_real_games_have_the_references_split_planes_and_targets(real, reference):
     oracle, module = (
         reference("drop7"),
-        Drop7DataModule(real / "drop7/games.states", mirror=False, batch_size=300),
+        Drop7DataModule(real / "drop7/games.states", mirror=False, batch_size=300, split_method="permutation"),
     )
     records = oracle.load_states(real / "drop7/games.states")
     for split, mask in zip(("train", "val", "test"), oracle.split_by_origin(records), strict=True):
@@ -152,3 +155,70 @@ def test_a_file_that_is_cut_while_in_use_gives_an_error_and_not_a_crash(tmp_path
     (tmp_path / "copy/games.states").write_bytes(b"")
     with pytest.raises(DataError, match="changed size"):
         list(module.train_dataloader())
+
+
+@pytest.mark.parametrize("files", [1, 30])
+def test_a_file_that_is_rewritten_after_setup_is_refused(tmp_path, records, files):
+    for number in range(files):
+        records.tofile(file := tmp_path / f"{number}.states")
+    module = Drop7DataModule(tmp_path)
+    next(iter(module.train_dataloader()))
+    with file.open("r+b") as stream:
+        stream.write(records[::-1].tobytes())
+    os.utime(file, ns=(0, file.stat().st_mtime_ns + 10**9))
+    with pytest.raises(DataError, match=f"{file.name}: changed"):
+        next(iter(module.train_dataloader()))
+
+
+def test_there_can_be_more_files_than_descriptors(tmp_path, records):
+    game = records[: np.flatnonzero(records["movesToDeath"] == 1)[0] + 1].copy()
+    for number in range(400):
+        game["gameSeed"] = number
+        game.tofile(tmp_path / f"{number}.states")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        module = Drop7DataModule(tmp_path, fractions=(1, 0, 0))
+        assert sum(len(batch["index"]) for batch in module.train_dataloader()) == 400 * len(game)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """The names of the files that have been scanned. Every file counts as large."""
+    names, scan = [], index.scan_games
+    monkeypatch.setattr(index, "scan_games", lambda states: names.append(states.file.name) or scan(states))
+    monkeypatch.setattr(index, "CACHED_FROM", 0)
+    monkeypatch.setattr(index, "OWN_ENTRY_FROM", 0)
+    return names
+
+
+@pytest.mark.parametrize("keep_explored", [True, False])
+def test_only_new_and_changed_files_are_scanned_again(tmp_path, records, scanned, keep_explored):
+    def rows():
+        return Drop7DataModule(tmp_path, keep_explored=keep_explored).indices("train").tolist()
+
+    records.tofile(tmp_path / "a.states")
+    assert rows() == rows()
+    records.tofile(tmp_path / "b.states")
+    rows()
+    assert scanned == ["a.states", "b.states"]
+    damaged = records.copy()
+    damaged["nextDisc"][5] = 0
+    damaged.tofile(tmp_path / "a.states")
+    with pytest.raises(DataError, match=r"a\.states: record 5"):
+        rows()
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path, sample, scanned):
+    (tmp_path / "taken").touch()
+    assert len(Drop7DataModule(sample("drop7"), cache_dir=tmp_path / "taken").indices("train"))
+
+
+def test_the_way_taken_on_a_device_gives_the_same_batch(records, monkeypatch):
+    content = torch.from_numpy(records[:200].view(np.uint8).reshape(-1, 72))
+    mirrored = torch.arange(200) % 3 == 0
+    expected = expand_records(content, mirrored)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    assert_same(expand_records(content, mirrored), expected)
