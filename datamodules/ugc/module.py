@@ -1,6 +1,7 @@
 """The DRIVE-UGC DataModule."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -12,7 +13,7 @@ from datamodules.core.lightning.arguments import CommonArguments
 from datamodules.core.lightning.module import DataModule
 from datamodules.core.loading.loader import Loader
 from datamodules.core.source import Batch
-from datamodules.core.storage.paths import Input, PathLike
+from datamodules.core.storage.paths import Input, PathLike, find_inputs
 from datamodules.ugc.source import Options, UGCSource
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class UGCDataModule(DataModule[UGCSource]):
         """Takes the arguments of `DataModule` too.
 
         Args:
-            path: The root of the release, which holds `features` and `splits`.
+            path: The root of the release, as a folder or a URL, which holds `features` and `splits`.
             subset: `paired` for the events that have an image, or `all`.
             train_splits: `A_train`, `B_train`, both, or none to evaluate only.
             packed: Whether posts and regions are concatenated over the batch, rather than padded.
@@ -48,7 +49,6 @@ class UGCDataModule(DataModule[UGCSource]):
         super().__init__(path, batch_size=batch_size, **common)
         if not isinstance(self.path, list) or len(self.path) != 1:
             raise ValueError(f"path must be the one root of the release, which has its own splits, not {path!r}.")
-        self.root = Path(self.path[0])
         names = listed(train_splits)
         self.train_splits = list(dict.fromkeys(one_of("train_splits", name, ("A_train", "B_train")) for name in names))
         self.options = Options(
@@ -57,6 +57,14 @@ class UGCDataModule(DataModule[UGCSource]):
             None if max_posts is None else whole("max_posts", max_posts, 0),
             None if max_images is None else whole("max_images", max_images, 0),
         )
+
+    @cached_property
+    def root(self) -> Path:
+        """The folder of the release. For a URL, that is its copy in the cache, which is fetched on first use."""
+        found = find_inputs(self.path, lambda path: [path], self.cache)
+        if len(found) > 1:
+            raise DataError(f"{self.cache.owner}: matches {len(found):,} paths, and must be the one root of a release.")
+        return found[0].path
 
     @property
     def num_classes(self) -> int:
@@ -76,6 +84,7 @@ class UGCDataModule(DataModule[UGCSource]):
 
     def inputs(self) -> list[Input]:
         """Training needs `A_val`. Any other evaluation split may be absent until its loader is asked for."""
+        vars(self).pop("root", None)  # a copy of this DataModule may have come from another machine
         if not (self.root / "splits").is_dir():
             raise DataError(f"{self.root}: has no splits folder, so it is not the root of a DRIVE-UGC release.")
         sides = dict.fromkeys(self.train_splits, "train")
@@ -84,7 +93,7 @@ class UGCDataModule(DataModule[UGCSource]):
         return [Input(self.root / "splits" / name, side) for name, side in sides.items()]
 
     def open(self, inputs: list[Input]) -> UGCSource:
-        return UGCSource(inputs, self.options)
+        return UGCSource(inputs, self.options, stratify=self.rules.method == "hash")
 
     def loader(self, split: str) -> Loader:
         name = "A_val" if split == "val" else "A_test"

@@ -9,10 +9,11 @@ import numpy as np
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
-from datamodules.core.source import Batch, Source, expand_runs, offsets_of, spread
+from datamodules.core.source import Batch, Source, spread
 from datamodules.core.storage.paths import Input
-from datamodules.tensors.buffers import empty_array
-from datamodules.ugc.release import REGION_WIDTH, REGIONS, read_split
+from datamodules.tensors.ragged import pad_events
+from datamodules.ugc.features import RaggedFeature
+from datamodules.ugc.release import POST_WIDTH, REGION_WIDTH, REGIONS, read_split
 
 
 @dataclass(frozen=True)
@@ -23,44 +24,11 @@ class Options:
     max_images: int | None
 
 
-@dataclass
-class Ragged:
-    """For each row, where its items start in the array of its split, and how many are loaded."""
-
-    starts: np.ndarray
-    counts: np.ndarray
-
-    @classmethod
-    def of(cls, offsets: Sequence[np.ndarray], events: Sequence[np.ndarray], cap: int | None) -> "Ragged":
-        starts, ends = (np.concatenate([x[e + step] for x, e in zip(offsets, events, strict=True)]) for step in (0, 1))
-        return cls(starts, (ends - starts).clip(0, cap))
-
-    def gather(
-        self, arrays: list[np.ndarray], origins: np.ndarray, rows: np.ndarray, packed: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The items and their offsets, or the zero-padded items and their mask."""
-        starts, counts = self.starts[rows], self.counts[rows]
-        offsets, width = offsets_of(counts), counts.max(initial=0)
-        item, dtype = arrays[0].shape[1:], np.result_type(*arrays).newbyteorder("=")
-        out = empty_array((offsets[-1] if packed else len(rows) * width, *item), dtype)
-        source = arrays[origins[0]] if len(rows) else out
-        if packed and (origins == origins[:1]).all() and source.dtype == dtype and source.flags.c_contiguous:
-            return source.take(expand_runs(starts, counts), 0, out, "clip"), offsets  # "clip" needs no buffer
-        places = offsets[:-1] if packed else np.arange(len(rows)) * width
-        for origin, start, count, place in np.stack([origins, starts, counts, places], 1).tolist():
-            out[place : place + count] = arrays[origin][start : start + count]
-        if packed:
-            return out, offsets
-        mask = np.arange(width) < counts[:, None]
-        out.view(np.uint8)[np.flatnonzero(~mask)] = 0  # as bytes, this is a memset
-        return out.reshape(len(rows), width, *item), mask
-
-
 class UGCSource(Source):
     group_name = "content group"
     origins: np.ndarray
 
-    def __init__(self, inputs: Sequence[Input], options: Options) -> None:
+    def __init__(self, inputs: Sequence[Input], options: Options, stratify: bool) -> None:
         self.options, self.splits = options, []
         with Problems() as problems:
             for item in inputs:
@@ -80,8 +48,16 @@ class UGCSource(Source):
             "label": chosen([split.labels for split in self.splits]),
             "paired": chosen(paired),
         }
-        self._posts = Ragged.of([split.post_offsets for split in self.splits], events, options.max_posts)
-        self._images = Ragged.of([split.image_offsets for split in self.splits], events, options.max_images)
+        self.strata = self._fields["label"] if stratify else None
+        posts = [(split.posts, split.post_offsets) for split in self.splits]
+        images = [(split.regions, split.image_offsets) for split in self.splits]
+        self._posts = RaggedFeature(posts, (POST_WIDTH,), events, options.max_posts)
+        self._images = RaggedFeature(images, (REGIONS, REGION_WIDTH), events, options.max_images)
+
+    def check_files(self) -> None:
+        for split in self.splits:
+            split.posts.check()
+            split.regions.check()
 
     def by_row(self) -> "UGCSource":
         padded = copy.copy(self)
@@ -89,13 +65,17 @@ class UGCSource(Source):
         return padded
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
-        origins, packed = self.origins[rows], self.options.packed
-        batch, layout = ({key: values[rows] for key, values in self._fields.items()}, "offsets" if packed else "mask")
-        posts = [split.posts.array for split in self.splits]
-        images = [split.regions.array.reshape(-1, REGIONS, REGION_WIDTH) for split in self.splits]
-        batch["posts"], batch[f"post_{layout}"] = self._posts.gather(posts, origins, rows, packed)
-        batch["regions"], batch[f"image_{layout}"] = self._images.gather(images, origins, rows, packed)
+        """A batch that is bound for a device travels packed, and is padded there."""
+        batch = {key: values[rows] for key, values in self._fields.items()}
+        for key, unit, feature in (("posts", "post", self._posts), ("regions", "image", self._images)):
+            if self.options.packed or context.will_move:
+                batch[key], batch[f"{unit}_offsets"], batch[f"{unit}_padding"] = feature.packed(rows)
+            else:
+                batch[key], batch[f"{unit}_mask"] = feature.padded(rows)
         return batch
+
+    def finish(self, batch: Batch, context: Context) -> Batch:
+        return batch if self.options.packed else pad_events(batch)
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         labels = {split: np.unique(self._fields["label"][chosen], return_counts=True) for split, chosen in rows.items()}

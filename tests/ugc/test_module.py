@@ -1,11 +1,13 @@
+import os
 import pickle
 import shutil
 
+import fsspec
 import numpy as np
 import pytest
 import torch
 
-from datamodules import DataError, UGCDataModule
+from datamodules import Context, DataError, UGCDataModule
 from datamodules.testing import DataModuleContract, assert_same
 from transforms import pad_events
 
@@ -176,3 +178,39 @@ def test_non_finite_features_are_found_by_the_scan_and_not_by_setup(root):
     source = UGCDataModule(root).source
     with pytest.raises(DataError, match=r"(?s)text\.npy: row 0, of event 'A_val-event-0'.*regions\.npy: row 85"):
         source.scan()
+
+
+def test_the_stratum_is_the_label(root):
+    change("y", lambda y: (np.arange(len(y)) == 0).astype(int), "A_train")(root)
+    module = UGCDataModule(root, sample_weights="balanced", batch_size=1000)
+    labels = torch.cat([batch["label"] for _ in range(8) for batch in module.train_dataloader()])
+    assert 0.35 < labels.float().mean() < 0.65
+
+
+def test_the_release_may_be_at_a_url(sample):
+    memory = fsspec.filesystem("memory")
+    memory.put(str(sample("ugc")), "/ugc-release", recursive=True)
+    try:
+        remote = list(UGCDataModule("memory://ugc-release").val_dataloader())
+    finally:
+        memory.rm("/ugc-release", recursive=True)
+    assert_same(remote, list(UGCDataModule(sample("ugc")).val_dataloader()))
+
+
+def test_features_that_are_rewritten_after_setup_are_refused(root):
+    module = UGCDataModule(root)
+    module.setup()
+    change("text.npy", np.negative)(root)
+    os.utime(root / "features/A_val/text.npy", ns=(0, 0))
+    with pytest.raises(DataError, match=r"A_val/text\.npy: changed"):
+        next(iter(module.val_dataloader()))
+
+
+def test_a_batch_travels_packed_and_is_padded_on_arrival(sample):
+    module = UGCDataModule(sample("ugc"), "all", batch_size=5)
+    rows = module.indices("val")[:5]
+    context = Context("val", 0, 0, rows, will_move=True)
+    compact = {key: torch.from_numpy(value) for key, value in module.source.read(rows, context).items()}
+    assert compact["regions"].dim() == 3
+    arrived = {"index": torch.from_numpy(rows), **module.source.finish(compact, context)}
+    assert_same(arrived, next(iter(module.val_dataloader())))
