@@ -1,36 +1,28 @@
 """fit, validate, test and predict: a `LightningCLI` whose checkpoints carry their settings."""
 
 import argparse
-import json
-import pickle
 import sys
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
-from datamodules.core.errors import DataError, log, reading
-from datamodules.core.storage.cache import digest
-from train.command import RUNS, STAGES, as_message
+from datamodules.core.errors import DataError, log
+from train.checkpoints import AtomicCheckpointIO, SaveSettings
 from train.predictions import PredictionWriter
-from train.shipped import find_config
+from train.settings import Settings, gather_settings
+from train.terminal import RUNS, STAGES, as_message, as_plain_lines, show
 
-SETTINGS = "datamodules_cli"
 PATH_ARGUMENTS = {"path", "split_file", "cache_dir", "tokenizer", "overrides"}
-
-
-class SaveSettings(Callback):
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self.settings = settings
-
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[SETTINGS] = self.settings
+NOISE = ("LightningCLI's args parameter", ".*LeafSpec", "The number of training batches", "The dirpath has changed")
+"""Lightning's warnings that say nothing to a user of this command."""
 
 
 class Phase(Callback):
@@ -48,11 +40,27 @@ class Phase(Callback):
     on_validation_start = on_test_start = on_predict_start = on_train_start
 
 
+class RequireCheckpoint(Callback):
+    """Lightning only warns when it finds no last checkpoint, and then scores untrained weights."""
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            raise DataError(f"last: no run with these settings has a last.ckpt under {trainer.default_root_dir}.")
+
+    on_validation_start = on_predict_start = on_test_start
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        super().error(as_plain_lines(message), ex)
+
+
 class CLI(LightningCLI):
-    def __init__(self, arguments: list[str], config_digests: list[str], has_settings: bool) -> None:
-        self.config_digests, self.has_settings, self.phase = config_digests, has_settings, Phase()
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.phase = settings, Phase()
         super().__init__(
-            args=arguments,
+            args=settings.arguments,
+            parser_class=Parser,
             seed_everything_default=0,
             trainer_defaults={"default_root_dir": str(RUNS), "log_every_n_steps": 10},
             save_config_kwargs={"overwrite": True},
@@ -62,16 +70,17 @@ class CLI(LightningCLI):
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would put the checkpoint's model arguments over the user's options."""
-        if not self.has_settings:
+        if not self.settings.from_checkpoint:
             super()._parse_ckpt_path()
 
     def _run_subcommand(self, subcommand: str) -> None:
         try:
             super()._run_subcommand(subcommand)
         except (ValueError, RuntimeError, MisconfigurationException) as error:
-            if not self.phase.applying_options:
+            is_about_ckpt_path = "ckpt_path=" in str(error)  # Lightning found no "hpc" or "best".
+            if not (self.phase.applying_options or is_about_ckpt_path):
                 raise
-            sys.exit(f"error: {error}")
+            sys.exit(f"error: {as_plain_lines(error)}")
 
     def instantiate_classes(self) -> None:
         if self.subcommand != "fit" and self._get(self.config, "ckpt_path") is None:
@@ -85,69 +94,38 @@ class CLI(LightningCLI):
         callbacks = (
             given["callbacks"] if isinstance(given["callbacks"], list) else [*filter(None, [given["callbacks"]])]
         )
-        callbacks += [SaveSettings(self._settings()), self.phase, PredictionWriter()]
+        callbacks += [SaveSettings(self._settings_to_store()), self.phase, PredictionWriter()]
+        if self.subcommand != "fit" and self._get(self.config, "ckpt_path") == "last":
+            callbacks.append(RequireCheckpoint())
+        saver = ModelCheckpoint(filename="last", enable_version_counter=False)
         if given["enable_checkpointing"] is not False and not any(isinstance(x, ModelCheckpoint) for x in callbacks):
-            callbacks.append(ModelCheckpoint(filename="last", enable_version_counter=False))
+            callbacks.append(saver)
         if given["logger"] in (None, True):
             name = type(self.datamodule or self.model).__name__.removesuffix("DataModule").lower()
             kwargs["logger"] = CSVLogger(given["default_root_dir"] or RUNS, name)
-        return super().instantiate_trainer(**kwargs, callbacks=callbacks)
+        trainer = super().instantiate_trainer(**kwargs, callbacks=callbacks)
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        if isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy | DeepSpeedStrategy):
+            # These write a folder in place. So each gets a new name, the old one goes afterwards, and last is a link.
+            saver.filename, saver.save_last = None, "link"
+        return trainer
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings_to_store(self) -> dict[str, Any]:
         config = yaml.safe_load(self._parser(self.subcommand).dump(self.config[str(self.subcommand)]))
         config.pop("ckpt_path", None)
         arguments = (config.get("data") or {}).get("init_args", {})
         for key in arguments.keys() & PATH_ARGUMENTS:  # absolute, so that any folder will do
             arguments[key] = self.datamodule.hparams.get(key, arguments[key])
-        return {"config": config, "config_digests": self.config_digests}
+        return {"config": config, "config_digests": self.settings.config_digests, "choices": self.settings.choices}
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero and (file := getattr(self.trainer.checkpoint_callback, "best_model_path", "")):
-            print(f"Checkpoint: {file}")
-
-
-def _stored_settings(checkpoint: str | None, stage: str) -> dict[str, Any]:
-    """The settings of the run that wrote a checkpoint. Evaluation does not inherit its devices or limits."""
-    if checkpoint is None or "://" in checkpoint or (checkpoint, stage) == ("last", "fit"):
-        return {}
-    with reading(checkpoint, "a checkpoint of plain tensors", RuntimeError, pickle.UnpicklingError):
-        content = torch.load(checkpoint, "cpu", weights_only=True, mmap=True)
-    if stored := content.get(SETTINGS, {}):  # a model can fill in arguments from its data, as it is set up
-        arguments, final = stored["config"]["model"].get("init_args", {}), content.get("hyper_parameters", {})
-        arguments |= {key: final[key] for key in arguments.keys() & final.keys()}
-    if stored and stage != "fit":
-        config = stored["config"]
-        trainer = {key: value for key, value in config["trainer"].items() if key in ("default_root_dir", "precision")}
-        stored["config"] = {"model": config["model"], "data": config.get("data"), "trainer": trainer}
-    return stored
+            show(f"Checkpoint: {file}")
 
 
 def run(arguments: list[str]) -> CLI:
-    """Settings come from the checkpoint, then configs, then options. Later ones win.
-
-    A config that the checkpoint was trained with is part of its settings already. It is not applied again,
-    so that it cannot undo the options that were given with it.
-    """
-    early = argparse.ArgumentParser("datamodules", add_help=False, allow_abbrev=False)
-    early.add_argument("-c", "--config", action="append", default=[])
-    known, options = early.parse_known_args(arguments[1:])
-    early.add_argument("--ckpt_path")
-    checkpoint = early.parse_known_args(options)[0].ckpt_path
-    stored = _stored_settings(checkpoint, arguments[0])
-    configs, digests = ([json.dumps(stored["config"])] if stored else [], list(stored.get("config_digests", [])))
-    for file in map(find_config, known.config):
-        with reading(file, "a config"):
-            content = digest(file.read_text(encoding="utf-8"))
-        if content not in stored.get("config_digests", []):
-            configs.append(str(file))
-            digests.append(content)
-    if checkpoint and not configs and not any(option.startswith("--model") for option in options):
-        raise DataError(f"{checkpoint}: was not written by this command, so it holds no settings. Pass --config too.")
-    for noise in (
-        "LightningCLI's args parameter",
-        ".*LeafSpec",
-        "The number of training batches",
-        "The dirpath has changed",
-    ):
+    """Runs the stage that the first of `arguments` names."""
+    for noise in NOISE:
         warnings.filterwarnings("ignore", noise)
-    return CLI([arguments[0], *(f"--config={config}" for config in configs), *options], digests, bool(stored))
+    return CLI(gather_settings(arguments[0], arguments[1:]))

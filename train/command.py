@@ -1,38 +1,38 @@
 """The `datamodules` command. Nothing heavy is imported until a subcommand needs it."""
 
 import argparse
+import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
-from datamodules.core.errors import DataError
+from datamodules.core.errors import DataError, log
 from datamodules.core.samples import SOURCES, write_sample
+from datamodules_command.project import make_project_importable
+from train.terminal import RUNS, STAGES, as_message, as_plain_lines, escape_record, show, with_values_joined
 
-RUNS = Path("runs")
-STAGES = {
-    "fit": "train a model: fit --config configs/drop7.yaml --data.path PATH",
-    "validate": "score a checkpoint on the validation split: validate --ckpt_path FILE",
-    "test": "score a checkpoint on the test split: test --ckpt_path FILE",
-    "predict": "write a checkpoint's predictions as JSONL: predict --ckpt_path FILE",
-}
+OTHER_OPTIONS = "Any other option goes to the DataModule, such as --fractions '[1, 0, 0]'."
 
 
-@contextmanager
-def as_message(*errors: type[Exception]) -> Iterator[None]:
-    """Ends the program with the message of an error that is the user's to mend, and no traceback."""
-    try:
-        yield
-    except errors as error:
-        sys.exit(f"error: {error}")
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(as_plain_lines(message))
+
+
+def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
+    sources = f"{', '.join(SOURCES)}, or a DataModule's module.Class; not needed if --config names the class"
+    parser.add_argument("source", metavar="SOURCE", nargs="?", help=sources)
+    parser.add_argument("path", metavar="PATH", nargs="*", help="data, or given splits as '{train: A, test: B}'")
+    parser.add_argument("--config", help="take the DataModule and its arguments from this config")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("datamodules", description="Inspect, sample and train on five kinds of data.")
+    parser = _Parser("datamodules", description=f"Inspect, sample and train on data: {', '.join(SOURCES)} or your own.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def add(name: str, purpose: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+    def add(name: str, purpose: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=purpose, epilog=epilog, allow_abbrev=False)
 
     demo = add("demo", f"write sample data under {RUNS}/, then fit and test a small model on it")
     demo.add_argument("source", nargs="?", choices=SOURCES, default="drop7")
@@ -41,32 +41,34 @@ def _parser() -> argparse.ArgumentParser:
     sample.add_argument("folder", metavar="DIR")
     sample.add_argument("--scale", type=float, default=1.0, help="the amount of data (default: 1)")
     sample.add_argument("--seed", type=int, default=0)
-    inspect = add("inspect", "validate data, and show its splits")
-    inspect.epilog = "Any other option goes to the DataModule, such as --fractions '[1, 0, 0]'."
-    inspect.add_argument("source", metavar="SOURCE", help=f"{', '.join(SOURCES)}, or your own module.Class")
-    inspect.add_argument("path", metavar="PATH", nargs="*", help="data, or given splits as '{train: A, test: B}'")
-    inspect.add_argument("--config", help="take the DataModule's arguments from this config")
+    inspect = add("inspect", "validate data, and show its splits", OTHER_OPTIONS)
+    _add_data_arguments(inspect)
     inspect.add_argument("--plot", metavar="FILE.png", help="draw one batch")
     inspect.add_argument("--json", action="store_true", help="print one JSON object")
     for stage, purpose in STAGES.items():
         add(stage, purpose)
-    cache = add("cache", "list or clear the caches")
-    cache.add_argument("action", nargs="?", choices=("list", "clear"), default="list")
+    cache = add(
+        "cache",
+        "list or clear the caches, or build one ahead of a job",
+        "SOURCE, PATH and --config are for build. Its other options go to the DataModule, such as --image_size 224.",
+    )
+    cache.add_argument("action", nargs="?", choices=("list", "clear", "build"), default="list")
+    _add_data_arguments(cache)
     cache.add_argument("--cache_dir", "--cache-dir", type=Path, help="default: the platform's cache folder")
     return parser
 
 
-def _cache(action: str, folder: Path | None) -> None:
+def _list_or_clear(action: str, folder: Path | None) -> None:
     from datamodules.core.storage.cache import Cache, default_folder
 
     cache = Cache(folder or default_folder())
     if action == "clear":
-        print(f"Freed {cache.clear() / 1e6:,.1f} MB in {cache.folder}")
+        show(f"Freed {cache.clear() / 1e6:,.1f} MB in {cache.folder}")
         return
     entries = list(cache.entries())
     for entry in entries:
-        print(f"{entry['bytes'] / 1e6:>12,.1f} MB  {entry['name'].rpartition('-')[0]:10}  {entry['owner']}")
-    print(f"{sum(entry['bytes'] for entry in entries) / 1e6:>12,.1f} MB  in {cache.folder}")
+        show(f"{entry['bytes'] / 1e6:>12,.1f} MB  {entry['name'].rpartition('-')[0]:10}  {entry['owner']}")
+    show(f"{sum(entry['bytes'] for entry in entries) / 1e6:>12,.1f} MB  in {cache.folder}")
 
 
 def _demo(source: str, options: list[str]) -> None:
@@ -75,17 +77,24 @@ def _demo(source: str, options: list[str]) -> None:
 
     folder = RUNS / "samples" / source
     if not folder.exists():
-        print(f"Writing generated data to {folder}")
+        show(f"Writing generated data to {folder}")
         write_sample(source, folder)
     settings = [f"--config={source}", f"--data.path={folder}", "--trainer.devices=1", *DEMOS[source].split()]
     cli = run(["fit", *settings, *options])
     cli.trainer.test(cli.model, cli.datamodule)
 
 
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The command's own arguments, and the options that it passes on. Options may come before or after the rest."""
+    words = with_values_joined(arguments)
+    return parser.parse_known_args(sorted(words, key=lambda word: word.startswith("--")))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # for the user's own classes; last, so that they shadow nothing
+    make_project_importable()
+    for logger in (log, logging.getLogger("lightning.pytorch.utilities.rank_zero")):
+        logger.addFilter(escape_record)
     with as_message(DataError, OSError):
         if arguments and arguments[0] in STAGES:
             from train.cli import run
@@ -93,20 +102,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
             run(arguments)
             return
         parser = _parser()
-        args, options = parser.parse_known_args(arguments)
+        args, options = _parse(parser, arguments)
         if args.command == "inspect":
             from train.inspection import inspect
+            from train.request import DataRequest
 
-            inspect(args.source, args.path, options, args.config, args.plot, args.json)
+            inspect(DataRequest(args.source, args.path, options, args.config), args.plot, args.json)
+        elif args.command == "cache" and args.action == "build":
+            from train.inspection import build_cache
+            from train.request import DataRequest
+
+            options += [f"--cache_dir={args.cache_dir}"] if args.cache_dir else []
+            build_cache(DataRequest(args.source, args.path, options, args.config))
         elif args.command == "demo":
             _demo(args.source, options)
         elif options:
             parser.error(f"unrecognized arguments: {' '.join(options)}")
         elif args.command == "cache":
-            _cache(args.action, args.cache_dir)
+            if args.source or args.config:
+                parser.error(f"cache {args.action} covers all the caches, and takes no SOURCE or --config")
+            _list_or_clear(args.action, args.cache_dir)
         else:
             with as_message(ValueError):
-                print(f"Wrote generated data to {write_sample(args.source, args.folder, args.scale, args.seed)}")
+                show(f"Wrote generated data to {write_sample(args.source, args.folder, args.scale, args.seed)}")
 
 
 def script(source: str) -> None:

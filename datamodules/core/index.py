@@ -9,7 +9,7 @@ import numpy as np
 
 from datamodules.core.errors import DataError
 from datamodules.core.keys import MissingKey, as_keys, hash_keys
-from datamodules.core.sides import NOWHERE, SPLITS
+from datamodules.core.sides import NOWHERE, SPLITS, VAL
 from datamodules.core.source import Source, offsets_of
 from datamodules.core.storage.paths import Input
 
@@ -48,6 +48,8 @@ class RowIndex:
     """For each run, the split that the user gave its input for, or `NOWHERE`."""
     stated_sides: np.ndarray
     """For each run, the side that the format's own files put it on, or `NOWHERE`."""
+    has_own_val: np.ndarray
+    """For each run, whether the files that it belongs with state a val."""
     former_keys: np.ndarray | None
     strata: Strata | None
     usable: np.ndarray | None
@@ -129,6 +131,8 @@ def index_rows(source: Source, inputs: Sequence[Input], strata: Any = None) -> R
         raise TypeError(f"{name} must set `origins` to take given splits.")
     origins = np.zeros(runs, np.uint8) if origins is None else origins
     stated = _integers(f"{name}.stated_sides", source.stated_sides, runs, unit, below=NOWHERE + 1)
+    stated = np.full(runs, NOWHERE, np.uint8) if stated is None else stated.astype(np.uint8)
+    has_own_val = checked_mask(f"{name}.has_own_val", source.has_own_val, runs, unit)
 
     try:
         run_keys = as_keys(f"{name}.groups", source.groups)
@@ -158,10 +162,11 @@ def index_rows(source: Source, inputs: Sequence[Input], strata: Any = None) -> R
         run_lengths=run_lengths,
         origins=origins,
         given_sides=np.array(side_of_input, np.uint8)[origins],
-        stated_sides=np.full(runs, NOWHERE, np.uint8) if stated is None else stated.astype(np.uint8),
+        stated_sides=stated,
+        has_own_val=np.isin(origins, origins[stated == VAL]) if has_own_val is None else has_own_val,
         former_keys=_former_keys(source, run_keys, unit),
         strata=numbered,
-        usable=row_mask(f"{name}.usable", source.usable, rows),
+        usable=checked_mask(f"{name}.usable", source.usable, rows),
         lengths=_lengths(f"{name}.lengths", source.lengths, rows),
     )
 
@@ -175,13 +180,13 @@ def identities_of(source: Source, keys: np.ndarray) -> np.ndarray:
     return as_keys(name, _one_each(name, identities, len(keys), "keys"))
 
 
-def row_mask(name: str, values: Any, rows: int) -> np.ndarray | None:
-    """Checks an optional array that says yes or no for each row."""
+def checked_mask(name: str, values: Any, count: int, unit: str = "rows") -> np.ndarray | None:
+    """Checks an optional array that says yes or no for each row or run."""
     if values is None:
         return None
-    mask = _one_each(name, values, rows, "rows")
+    mask = _one_each(name, values, count, unit)
     if mask.dtype != bool and not np.isin(mask, (0, 1)).all():
-        raise ValueError(f"{name} must hold True or False for each row.")
+        raise ValueError(f"{name} must hold only True and False.")
     return mask.astype(bool, copy=False)
 
 

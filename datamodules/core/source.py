@@ -35,6 +35,8 @@ class Source:
     """A label for each run. Every stratum with enough groups is present in every split."""
     stated_sides: np.ndarray | None = None
     """For each run, the side that the format's own files put it on (`core.sides`), or `NOWHERE` if they do not say."""
+    has_own_val: np.ndarray | None = None
+    """For each run, whether its files supply a val, so that none is cut from it. By default: whether its input does."""
     usable: np.ndarray | None = None
     """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
     lengths: np.ndarray | None = None

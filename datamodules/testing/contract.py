@@ -19,7 +19,7 @@ from datamodules.core.context import Context
 from datamodules.core.lightning.module import DataModule
 from datamodules.core.sides import SIDES
 from datamodules.core.source import Batch
-from datamodules.testing.probes import Probe, assert_same, quiet_trainer, tensors
+from datamodules.testing.probes import Probe, assert_same, leaves, quiet_trainer
 
 Make = Callable[..., DataModule]
 
@@ -41,6 +41,32 @@ def _through_a_file(state: dict[str, Any]) -> dict[str, Any]:
     file = io.BytesIO()
     torch.save(state, file)
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def _without_padding(padded: Any, like: Any) -> Any:
+    is_array = isinstance(padded, torch.Tensor | np.ndarray) and padded.ndim == getattr(like, "ndim", None) != 0
+    return padded[tuple(map(slice, like.shape))] if is_array else padded
+
+
+def _scribble_on(value: Any) -> None:
+    """Overwrites all that can be overwritten in a batch, as a caller may."""
+    for _, leaf in leaves(value):
+        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
+            leaf.fill_(1)
+        elif isinstance(leaf, np.ndarray):
+            assert leaf.flags.writeable, "A batch holds a read-only array. Return a copy."
+            leaf[...] = np.ones((), leaf.dtype)
+    _empty_containers(value)
+
+
+def _empty_containers(value: Any) -> None:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            _empty_containers(item)
+    if isinstance(value, dict | list):
+        value.clear()
+    elif isinstance(value, np.ndarray) and value.dtype == object:
+        value.fill(None)
 
 
 def _assert_same_split(actual: DataModule, expected: DataModule, why: str) -> None:
@@ -99,8 +125,8 @@ class DataModuleContract:
         dataset = make(transform=add_noise).dataset("train")
         items = [len(dataset) - 1, 0, len(dataset) // 2]
         for item, row in zip(items, dataset.__getitems__(items), strict=True):
-            alone, padded = dict(tensors(dataset[item])), dict(tensors(row))
-            unpadded = {name: padded[name][tuple(map(slice, x.shape))] for name, x in alone.items()}
+            alone, padded = dict(leaves(dataset[item])), dict(leaves(row))
+            unpadded = {name: _without_padding(padded.get(name), value) for name, value in alone.items()}
             assert_same(unpadded, alone, "A row differs between a batch of one and a batch of three")
 
     def test_a_batch_belongs_to_the_caller(self, make: Make) -> None:
@@ -108,8 +134,7 @@ class DataModuleContract:
         expected = [copy.deepcopy(batch) for batch in loader]
         held = list(loader)
         for batch in list(loader):
-            for _, tensor in tensors(batch):
-                tensor.fill_(1)
+            _scribble_on(batch)
         assert_same(held, expected, "A later batch overwrote an earlier one")
         assert_same(list(loader), expected, "Writing to a batch changed the source")
 

@@ -1,9 +1,14 @@
 """Ways to see exactly what a model is given."""
 
+import inspect
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from enum import Enum
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
@@ -11,23 +16,79 @@ from datamodules.core.source import Batch
 from datamodules.tensors.camera import Camera
 
 
+def leaves(value: Any, name: str = "batch", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every tensor, array, string, number or other plain value within `value`, with a name for it.
+
+    It looks into dicts, lists, tuples and the attributes of objects. `within` guards against one that holds itself.
+    """
+    parts = _parts(value)
+    if parts is None:
+        yield name, value
+    elif id(value) not in within:
+        if not parts:
+            yield name, f"an empty {type(value).__name__}"
+        for key, part in parts.items():
+            yield from leaves(part, f"{name}[{key!r}]", (*within, id(value)))
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    """What `value` is made of, or None if it is compared as a whole."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
+        return dict(enumerate(value))
+    if isinstance(value, Camera):
+        return {"K": value.K, "Tcw": value.Tcw, "hw": value.hw}
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")  # The latter is a PIL image.
+    if is_array or isinstance(value, Enum | str | type) or inspect.isroutine(value):
+        return None
+    slots = getattr(value, "__slots__", ()) if type(value).__eq__ is object.__eq__ else ()
+    return getattr(value, "__dict__", None) or {slot: getattr(value, slot, None) for slot in slots} or None
+
+
 def tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
     """Every tensor within `value`, with a name for it."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, Camera):
-        yield from tensors({"K": value.K, "Tcw": value.Tcw}, name)
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensors(item, f"{name}[{key!r}]")
+    return ((place, leaf) for place, leaf in leaves(value, name) if isinstance(leaf, Tensor))
 
 
 def assert_same(actual: Any, expected: Any, why: str = "They differ") -> None:
-    """Batches, or lists of them, must have the same tensors, bit for bit."""
-    left, right = dict(tensors(actual)), dict(tensors(expected))
+    """Batches, or lists of them, must hold the same values, bit for bit: tensors, arrays, strings and all."""
+    left, right = dict(leaves(actual)), dict(leaves(expected))
     assert left.keys() == right.keys(), f"{why}: only one has {sorted(left.keys() ^ right.keys())[:3]}"
-    for name, tensor in left.items():
-        torch.testing.assert_close(tensor, right[name], rtol=0, atol=0, equal_nan=True, msg=f"{why}: {name}")
+    for name, value in left.items():
+        assert _is_same(value, right[name]), f"{why}: {name}"
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        try:
+            torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        except AssertionError:
+            return False
+        return True
+    if type(a) is not type(b):
+        return False
+    if hasattr(a, "__array__") or isinstance(a, float):
+        a, b = np.asarray(a), np.asarray(b)
+        same_type = a.dtype == b.dtype or a.dtype.kind == b.dtype.kind in "SU"  # The width of text may differ.
+        return same_type and np.array_equal(a, b, equal_nan=a.dtype.kind in "fcmM")
+    return bool(a == b)
+
+
+def checksum(batch: Any) -> float:
+    """A number that depends on every value of a batch, and on their order within each tensor or array."""
+    total, plain = 0.0, xxhash.xxh32()
+    for _, leaf in leaves(batch):
+        if isinstance(leaf, Tensor):
+            flat = (leaf if leaf.layout == torch.strided else leaf.to_dense()).flatten().double().nan_to_num()
+            total += float((flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum())
+        elif hasattr(leaf, "__array__"):
+            plain.update(ascii(np.asarray(leaf).tolist()).encode())
+        elif " at 0x" not in (text := ascii(leaf)) or isinstance(leaf, str):  # An address differs from run to run.
+            plain.update(text.encode())
+    return total + plain.intdigest() / 2**20
 
 
 class Probe(LightningModule):
@@ -44,10 +105,9 @@ class Probe(LightningModule):
         }
 
     def _note(self, stage: str, batch: Batch) -> Tensor:
-        flat = [tensor.flatten().double().nan_to_num() for _, tensor in tensors(batch)]
-        checksum = float(sum((x * torch.arange(1, len(x) + 1, device=x.device)).sum() for x in flat))
-        self.seen[stage].append((batch["index"].tolist(), checksum))
-        return (self.weight - self.weight.new_tensor([checksum % 1, checksum % 7])).square().sum()
+        total = checksum(batch)
+        self.seen[stage].append((batch["index"].tolist(), total))
+        return (self.weight - self.weight.new_tensor([total % 1, total % 7])).square().sum()
 
     def training_step(self, batch: Batch) -> Tensor:
         return self._note("train", batch)

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -55,6 +56,40 @@ class Counting(NumbersSource):
         return {"x": np.full(len(rows), self.reads)}
 
 
+class CountingText(Counting):
+    def read(self, rows, context):
+        return {"x": [f"read {count}" for count in super().read(rows, context)["x"]]}
+
+
+class CountingArrayOfText(Counting):
+    def read(self, rows, context):
+        return {"x": super().read(rows, context)["x"].astype(str)}
+
+
+class CountingAfterTheHook(Counting):
+    def finish(self, batch, context):
+        return batch | {"x": batch["x"].numpy()}
+
+
+class CountingObjects(Counting):
+    def read(self, rows, context):
+        return {"x": [SimpleNamespace(count=int(count)) for count in super().read(rows, context)["x"]]}
+
+
+class SortedText(NumbersSource):
+    def read(self, rows, context):
+        return {"x": [f"row {row}" for row in sorted(rows.tolist())]}
+
+
+class SharedLists(NumbersSource):
+    def __init__(self, inputs, bucket):
+        super().__init__(inputs, bucket)
+        self.words = [["a", str(key)] for key in self.groups]
+
+    def read(self, rows, context):
+        return {"x": [self.words[row] for row in rows]}
+
+
 class Broken(Numbers):
     def __init__(self, path, kind, **common):
         super().__init__(path, **common)
@@ -79,6 +114,14 @@ class Broken(Numbers):
         (WritesBesideData, "loading_leaves_the_data_alone"),
         (Counting, "a_plain_loop_resumes_in_mid_epoch"),
         (Counting, "a_resumed_fit_ends_with_identical_weights"),
+        (CountingText, "a_plain_loop_resumes_in_mid_epoch"),
+        (CountingText, "a_resumed_fit_ends_with_identical_weights"),
+        (CountingArrayOfText, "evaluation_is_in_source_order_and_never_changes"),
+        (CountingAfterTheHook, "evaluation_is_in_source_order_and_never_changes"),
+        (CountingAfterTheHook, "a_resumed_fit_ends_with_identical_weights"),
+        (CountingObjects, "evaluation_is_in_source_order_and_never_changes"),
+        (SortedText, "a_row_does_not_depend_on_the_rest_of_its_batch"),
+        (SharedLists, "a_batch_belongs_to_the_caller"),
         (None, "a_pickle_carries_paths_and_not_data"),
     ],
 )

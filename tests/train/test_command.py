@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +8,10 @@ import pytest
 from PIL import Image
 
 from datamodules import DecisionsDataModule
+from datamodules.core.errors import log
 from datamodules.core.samples import SOURCES
 from tests.conftest import ROOT
+from tests.core.numbers import NumbersSource, write
 from tests.decisions.helpers import ROW, make_tokenizer, write_rows
 from train.command import main
 
@@ -32,7 +35,9 @@ def test_inspect_summarises_and_draws_each_sample(source, options, capsys):
 
 def test_inspect_takes_a_config_given_splits_and_options(sample, capsys):
     path = sample("drop7")
-    plain, configured = (inspect(capsys, "drop7", path), inspect(capsys, "drop7", path, "--config=configs/drop7.yaml"))
+    plain = inspect(capsys, "drop7", "--split_method", "permutation", path)
+    configured = inspect(capsys, "drop7", path, "--config=configs/drop7.yaml")
+    assert inspect(capsys, path, "--config", "drop7")["splits"] == configured["splits"]  # the config names the class
     assert configured["splits"]["train"]["rows"] < plain["splits"]["train"]["rows"]  # it leaves out explored rows
     assert (
         configured["fingerprint"]
@@ -60,6 +65,8 @@ def test_inspect_refuses_bad_options_with_a_message(fails):
     assert "SOURCE must be" in fails("inspect", "chess", "x")
     assert "batch_size must be" in fails("inspect", "drop7", "x", "--batch_size=0")
     assert "--colour" in fails("inspect", "drop7", "x", "--colour=red")
+    assert "Name a SOURCE" in fails("inspect")
+    assert "takes no SOURCE" in fails("cache", "clear", "drop7")
 
 
 def test_users_text_stays_text_in_a_plot():
@@ -78,11 +85,36 @@ def test_sample_never_overwrites(fails):
     assert Path("data/games.states").read_bytes() == before
 
 
-def test_cache_lists_and_clears(sample, capsys):
-    inspect(capsys, "libero", sample("libero"), "--image_size=8", "--cache_dir=cache")
+def test_cache_builds_lists_and_clears(sample, capsys):
+    main(["cache", "build", "libero", str(sample("libero")), "--image_size", "8", "--cache_dir=cache"])
+    assert "Done" in capsys.readouterr().out
     for action, listed in (("list", True), ("clear", False), ("list", False)):
         main(["cache", action, "--cache_dir=cache"])
         assert (str(sample("libero")) in capsys.readouterr().out) == listed
+
+
+def test_cache_build_asks_the_source_to_fill_it_even_if_the_data_is_too_small_to_split(monkeypatch):
+    filled = []
+    monkeypatch.setattr(NumbersSource, "fill_cache", lambda source: filled.append(len(source.groups)))
+    main(["cache", "build", "tests.core.numbers.Numbers", str(write(Path("rows.txt"), [1, 1]))])
+    assert filled == [2]
+
+
+def test_escape_codes_in_names_stay_text(sample, capsys, caplog, fails):
+    folder = shutil.copytree(sample("libero"), "\x1b[2Jdata")
+    main(["cache", "build", "libero", folder, "--image_size=8", "--cache_dir=\x1b[31mcache"])
+    main(["cache", "list", "--cache_dir=\x1b[31mcache"])
+    main(["sample", "drop7", "\x1b[2Jnew", "--scale=0.01"])
+    main(["inspect", "tests.core.numbers.Numbers", str(write(Path("\x1b[2J.txt"), [1]))])
+    log.warning("%s", "\x1b[2J")
+    outputs = [*capsys.readouterr().out.splitlines(), caplog.messages[-1]]
+    outputs += [fails("sample", "drop7", "\x1b[2Jnew", "--scale=0.01"), fails("inspect", "drop7", "\x1b[2Jabsent")]
+    outputs += [
+        fails("fit", "--config=drop7", "--data.path=x", "--data.batch_size=\x1b[2J"),
+        fails("cache", "--\x1b[2J"),
+    ]
+    assert not any("\x1b" in output for output in outputs)
+    assert sum("\\x1b[" in output for output in outputs) >= 10
 
 
 @pytest.mark.parametrize("source", SOURCES)

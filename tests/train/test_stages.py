@@ -45,8 +45,9 @@ def test_every_config_runs_through_all_four_stages_with_no_setting_retyped(sourc
     assert metrics(source, 2)["test_loss"] > 0
     rows = [json.loads(line) for line in Path(f"runs/{source}/version_3/predictions.jsonl").read_text().splitlines()]
     module = getattr(datamodules, SOURCES[source]).load_from_checkpoint(last(source).partition("=")[2])
-    assert [row["index"] for row in rows] == module.indices("test").tolist()
-    assert len(rows[0]) > 2
+    assert [row["index"] for row in rows] == module.indices("predict").tolist()
+    assert [row["index"] for row in rows if row["split"] == "test"] == module.indices("test").tolist()
+    assert len(rows[0]) > 3
 
 
 RANKS = """
@@ -139,7 +140,7 @@ def test_fusion_beats_text_alone_and_fine_tuning_starts_from_the_first_run():
         (["fit", "--config=drop7", "--data.path=x", "--data.fractions=[1, 1, 1]"], "fractions must be"),
         (["fit", "--config=drop7", "--data.path=x", "--data.colour=red"], "colour"),
         (["fit", "--config=absent.yaml"], "absent.yaml: is missing"),
-        (["test", "--config=drop7", "--ckpt_path=last"], "last: is missing"),
+        (["test", "--ckpt_path=last"], "last: no such checkpoint lies under runs"),
         (["test", "--ckpt_path=absent.ckpt"], "absent.ckpt: is missing"),
         (["test", f"--ckpt_path={__file__}"], "cannot be read as a checkpoint"),
         (["test", f"--ckpt_path={Path(__file__).parents[1] / 'stored/checkpoint-v1.ckpt'}"], "Pass --config"),

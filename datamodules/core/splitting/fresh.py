@@ -120,11 +120,10 @@ def _resolve_overlaps(index: RowIndex, declared: np.ndarray, on_overlap: str) ->
 
 
 def _cut_for_val(index: RowIndex, sides: np.ndarray, follows: np.ndarray) -> np.ndarray:
-    """The train runs that val is cut from: those for which neither the user nor their own input supplies a val."""
+    """The train runs that val is cut from: those for which neither the user nor their own files supply a val."""
     if any(item.split == "val" for item in index.inputs):
         return np.zeros(len(sides), bool)
-    has_own_val = np.isin(index.origins, index.origins[index.stated_sides == VAL])
-    settled = index.groups_in((sides <= VAL) & has_own_val & ~follows)
+    settled = index.groups_in((sides <= VAL) & index.has_own_val & ~follows)
     return (sides == TRAIN) & ~settled[index.group_of_run]
 
 

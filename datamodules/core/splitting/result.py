@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from datamodules.core.errors import log, printable
-from datamodules.core.index import RowIndex, index_rows, row_mask
+from datamodules.core.index import RowIndex, checked_mask, index_rows
 from datamodules.core.source import Source
 from datamodules.core.splitting.assignment import make_split
 from datamodules.core.splitting.remembered import RememberedSplit
@@ -48,4 +48,4 @@ def split_index(
     for note in split.notes:
         log.warning("%s", printable(note))
     name = f"The result of {type(index.source).__name__}.select"
-    return replace(split, selected=row_mask(name, index.source.select(split.sides), index.row_count))
+    return replace(split, selected=checked_mask(name, index.source.select(split.sides), index.row_count))

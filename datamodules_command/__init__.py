@@ -1,0 +1,1 @@
+"""Starts the `datamodules` command, also in a project that has a `train` or `transforms` module of its own."""

@@ -1,0 +1,92 @@
+"""Gathers a run's settings. They come from the checkpoint, then configs, then options, and later ones win."""
+
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from datamodules.core.errors import DataError, reading
+from datamodules.core.storage.cache import digest
+from train.checkpoints import newest_hpc, newest_last, stored_settings
+from train.shipped import find_config
+from train.terminal import RUNS, with_values_joined
+
+
+@dataclass(frozen=True)
+class Settings:
+    arguments: list[str]
+    """The command line for `LightningCLI`."""
+    config_digests: list[str]
+    """The configs that this run and those before it were given."""
+    choices: list[str]
+    """The `--model` and `--data` options that this run and those before it were given."""
+    from_checkpoint: bool
+
+
+def gather_settings(stage: str, words: list[str]) -> Settings:
+    """Turns the words after the stage into settings.
+
+    A config that the checkpoint was trained with is part of its settings already. It is not applied again, so that it
+    cannot undo the options that were given with it.
+    """
+    early = argparse.ArgumentParser("datamodules", add_help=False, allow_abbrev=False)
+    early.add_argument("-c", "--config", action="append", default=[])
+    early.add_argument("--ckpt_path")
+    known, options = early.parse_known_args(words)
+    texts = []
+    for file in map(find_config, known.config):
+        with reading(file, "a config"):
+            texts.append((file, file.read_text(encoding="utf-8-sig")))
+    digests = [digest(text) for _, text in texts]
+    joined = with_values_joined(options)
+    choices = [option for option in joined if option.startswith(("--model", "--data"))]
+
+    checkpoint = None if known.ckpt_path == "null" else known.ckpt_path
+    if checkpoint == "last" and not any("dirpath" in option or "trainer.logger" in option for option in joined):
+        # Evaluation often changes the data's options, so there only the classes must match.
+        required = [choice for choice in choices if stage == "fit" or choice.startswith(("--model=", "--data="))]
+        checkpoint = newest_last(_root_folder(texts, joined), digests, required) or checkpoint
+    elif checkpoint == "hpc":
+        checkpoint = newest_hpc(_root_folder(texts, joined)) or checkpoint
+    left_to_lightning = checkpoint in (None, "last", "hpc", "best") or checkpoint.split(":")[0] == "registry"
+    stored = {} if left_to_lightning else stored_settings(checkpoint)
+
+    configs = [json.dumps(_inherited(stored["config"], stage, checkpoint))] if stored else []
+    applied = stored.get("config_digests", [])
+    configs += [str(file) for (file, _), content in zip(texts, digests, strict=True) if content not in applied]
+    if checkpoint and not configs and not any(choice.startswith("--model") for choice in choices):
+        if left_to_lightning:
+            raise DataError(f"{checkpoint}: no such checkpoint lies under {_root_folder(texts, joined)}.")
+        raise DataError(f"{checkpoint}: holds no settings that this command can read. Pass --config too.")
+    resume = [f"--ckpt_path={checkpoint or 'null'}"] if known.ckpt_path else []
+    return Settings(
+        arguments=[stage, *(f"--config={config}" for config in configs), *options, *resume],
+        config_digests=list(dict.fromkeys([*applied, *digests])),
+        choices=list({choice.partition("=")[0]: choice for choice in [*stored.get("choices", []), *choices]}.values()),
+        from_checkpoint=bool(stored),
+    )
+
+
+def _inherited(config: dict[str, Any], stage: str, checkpoint: str) -> dict[str, Any]:
+    """Evaluation does not inherit devices or limits. It needs the strategy only to read a sharded checkpoint."""
+    if stage == "fit":
+        return config
+    kept = ["default_root_dir", "precision", *(["strategy"] if Path(checkpoint).is_dir() else [])]
+    trainer = {key: value for key, value in config["trainer"].items() if key in kept}
+    return {"model": config["model"], "data": config.get("data"), "trainer": trainer}
+
+
+def _root_folder(configs: list[tuple[Path, str]], options: list[str]) -> Path:
+    """`trainer.default_root_dir`, which is needed to find a checkpoint before the settings can be parsed in full."""
+    root = None
+    for file, text in configs:
+        with reading(file, "YAML", yaml.YAMLError):
+            content = yaml.safe_load(text)
+        if isinstance(content, dict) and isinstance(content.get("trainer"), dict):
+            root = content["trainer"].get("default_root_dir", root)
+    for name, _, value in (option.partition("=") for option in options):
+        root = value if name == "--trainer.default_root_dir" else root
+    return Path(root or RUNS).expanduser()
