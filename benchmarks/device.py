@@ -9,7 +9,7 @@ from benchmarks.data import WORKLOADS
 from benchmarks.measure import forever, isolated, rows_per_second, short, table
 from benchmarks.peers import stock_loader
 from benchmarks.throughput import peer_batches, prepare
-from datamodules.core.loading.batches import move
+from datamodules.core.loading.transfer import move
 from datamodules.core.threads import MAX_AUTOMATIC_THREADS, cores
 
 WAYS = ("device", "loader", "DataLoader")

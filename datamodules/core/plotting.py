@@ -7,7 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from datamodules.core.context import CPU
-from datamodules.core.loading.batches import move
+from datamodules.core.loading.transfer import move
 from datamodules.core.source import Batch
 
 

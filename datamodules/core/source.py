@@ -73,6 +73,10 @@ class Source:
         """For keys that a rename changes: the part of each that stays, by which a stored split knows it again."""
         return None
 
+    def shares_keys_with(self, other: "Source") -> bool:
+        """Whether a key means the same group here as in another source, so that a mix of the two can leak."""
+        return self.group_name == other.group_name
+
     def label(self, key: Any) -> str:
         """How a message shows a group. A source whose keys are hashes returns what they stand for."""
         return repr(key)

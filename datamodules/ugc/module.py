@@ -10,8 +10,8 @@ import torch
 
 from datamodules.core.errors import DataError, flag, listed, one_of, whole
 from datamodules.core.lightning.arguments import CommonArguments
+from datamodules.core.lightning.loaders import SplitLoader
 from datamodules.core.lightning.module import DataModule
-from datamodules.core.loading.loader import Loader
 from datamodules.core.source import Batch
 from datamodules.core.storage.paths import Input, PathLike, find_inputs
 from datamodules.ugc.source import Options, UGCSource
@@ -95,7 +95,7 @@ class UGCDataModule(DataModule[UGCSource]):
     def open(self, inputs: list[Input]) -> UGCSource:
         return UGCSource(inputs, self.options, stratify=self.rules.method == "hash")
 
-    def loader(self, split: str) -> Loader:
+    def loader(self, split: str) -> SplitLoader:
         name = "A_val" if split == "val" else "A_test"
         if not self._has(name):
             raise DataError(f"{self.root / 'splits' / name}: is missing, and {split} needs it.")

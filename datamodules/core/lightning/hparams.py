@@ -1,5 +1,6 @@
 """Constructor arguments in a form that a checkpoint can hold and load with `weights_only=True`."""
 
+import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -9,6 +10,35 @@ from typing import Any
 
 from datamodules.core.context import Context
 from datamodules.core.source import Batch
+
+MOST_STORED_VALUES = 10_000
+TOO_MANY_VALUES = "<too many values to store>"
+
+
+def constructor_arguments(module: object) -> dict[str, Any]:
+    """The arguments of the constructors that are now building `module`. Those of a subclass come out on top."""
+    arguments: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, others, values = inspect.getargvalues(frame)
+            if names and values.get(names[0]) is module:
+                arguments |= {name: values[name] for name in names[1:] if name in values}
+                arguments |= values.get(others or "", {})
+        frame = frame.f_back
+    return arguments
+
+
+def one_value_a_row(name: str, values: Any) -> Any:
+    """Checks an argument that may be too long for a checkpoint, which then holds a mark in its place."""
+    if isinstance(values, str) and values == TOO_MANY_VALUES:
+        raise ValueError(f"The checkpoint does not hold {name}, which has one value a row. Pass {name}= again.")
+    return values
+
+
+def storable(values: Any) -> Any:
+    """An argument with one value a row, or a mark in its place if there are many."""
+    return TOO_MANY_VALUES if not isinstance(values, str | None) and len(values) > MOST_STORED_VALUES else values
 
 
 def plain(value: Any) -> Any:

@@ -1,53 +1,65 @@
-"""The base DataModule: joins a source, its split and its loaders to Lightning."""
+"""The base DataModule: joins a source, its split and its loaders."""
 
 import inspect
-import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 import numpy as np
-from lightning.pytorch import LightningDataModule, Trainer
-from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.parsing import collect_init_args
+import torch
 
-from datamodules.core.errors import DataError, flag, log, one_of, whole
+from datamodules.core.context import CPU
+from datamodules.core.errors import DataError, flag, one_of, printable, whole
+from datamodules.core.index import RowIndex, index_rows
 from datamodules.core.lightning.arguments import Labels, SampleWeights
-from datamodules.core.lightning.hparams import NamedHook, plain
-from datamodules.core.lightning.resume import FORMAT, ResumeCallback, position_from_state, position_state
+from datamodules.core.lightning.base import BaseDataModule
+from datamodules.core.lightning.hparams import NamedHook, constructor_arguments, one_value_a_row, plain, storable
+from datamodules.core.lightning.loaders import SplitLoader, TrainLoader
+from datamodules.core.lightning.ranks import Fingerprint, Placement
+from datamodules.core.loading.batches import BatchMaker
 from datamodules.core.loading.dataset import SplitDataset
-from datamodules.core.loading.loader import Loader, TrainLoader
-from datamodules.core.loading.schedule import Cursor
+from datamodules.core.loading.executors import Executor, Inline, Threads
+from datamodules.core.loading.loader import Loader
+from datamodules.core.loading.orders import Bucketed, Order, Shuffled, Weighted
+from datamodules.core.loading.schedule import Schedule
+from datamodules.core.loading.weights import balanced_weights, check_weights, given_weights
 from datamodules.core.sides import SPLITS
 from datamodules.core.source import Batch, Hook, Source
 from datamodules.core.splitting import report
 from datamodules.core.splitting.remembered import RememberedSplit
-from datamodules.core.splitting.result import Split, split_source
-from datamodules.core.splitting.rules import SplitRules
+from datamodules.core.splitting.result import Split, split_index
+from datamodules.core.splitting.rules import SplitRules, TooFewGroups
 from datamodules.core.splitting.split_file import SplitFile
 from datamodules.core.storage.cache import Cache, byte_count, default_folder
+from datamodules.core.storage.digests import code_digest, digest
 from datamodules.core.storage.paths import Input, PathArgument, PathLike, absolute, check_path, find_files, find_inputs
-from datamodules.tensors import buffers
+from datamodules.core.threads import automatic_threads
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STATE_VERSION = 1
-
 SourceType = TypeVar("SourceType", bound=Source)
 
-log.addFilter(lambda record: getattr(rank_zero_only, "rank", 0) == 0)
 
+@dataclass(frozen=True)
+class SplitData:
+    """A split, and what follows from its training rows."""
 
-@dataclass
-class _Split:
-    assignment: Split
-    memory: RememberedSplit
+    split: Split
     fitted: dict[str, Any]
+    weights: np.ndarray | None
+    too_few_groups: TooFewGroups | None
+    """Why the data is good for predicting alone, if it is."""
 
 
-class DataModule(LightningDataModule, Generic[SourceType]):
+@cache
+def _base_attributes() -> set[str]:
+    return set(vars(DataModule(None)))
+
+
+class DataModule(BaseDataModule, Generic[SourceType]):
     """Splits, exact resume and DDP for any `Source`. A subclass defines `open`."""
 
     suffixes: Sequence[str] = ()
@@ -57,7 +69,7 @@ class DataModule(LightningDataModule, Generic[SourceType]):
 
     def __init__(
         self,
-        path: PathArgument,
+        path: PathArgument | None,
         *,
         batch_size: int = 32,
         eval_batch_size: int | None = None,
@@ -83,26 +95,38 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         Args:
             path: A file, folder or glob, or a list of them, to be split. Or given splits: a dict with any
                 of train, val, test and predict. With no val beside a train, val is cut from train.
+                A path may be a URL that fsspec knows. A subclass whose data is not in files passes None.
             batch_size: Rows per process.
+            eval_batch_size: Rows per process for val, test and predict. `batch_size` if unset.
             seed: Decides order and augmentation, never the split.
             fractions: The shares of the groups for train, val and test.
+            split_method: `hash` places each group by its key alone, so that other data never moves it.
+                `permutation` gives exact shares, and is stable only with a checkpoint or a split file.
             split_seed: Decides the split.
             folds: The k of a grouped k-fold over train and val.
             fold: Which fold is val, from 0.
             split_file: JSON, written if absent. Groups that it lists keep their side; new ones are added.
             on_overlap: What to do with a group in two given splits. `drop` drops it from the earlier one.
+            strata: A label for each row, in place of the source's own. Each is in every split that it can be.
+            sample_weights: Training draws rows in proportion to these, one a row. `balanced` draws each stratum
+                equally often. An epoch keeps its length.
             num_workers: Reading threads: 0 for none, automatic if unset. It never changes a value.
             drop_last: Whether training leaves out a last batch that is short.
             transform: Your hook, `(batch, context) -> batch`, which runs after the built-in one.
             transform_on: Where the hooks run. `auto` is the device if there is an accelerator.
             cache_dir: Where decoded frames and tokens are kept. The platform's cache folder if unset.
+            cache_limit: The most that the cache may hold: bytes, or text such as `"50GB"`. A safe share of the
+                disk if unset.
         """
         super().__init__()
-        self.path = check_path(path)
+        self.path = [] if path is None else check_path(path)
         self.batch_size = whole("batch_size", batch_size, 1)
+        self.eval_batch_size = None if eval_batch_size is None else whole("eval_batch_size", eval_batch_size, 1)
         self.seed = whole("seed", seed, 0)
         self.rules = SplitRules(fractions, split_seed, folds, fold, on_overlap, split_method)
         self.split_file = None if split_file is None else SplitFile(Path(absolute(split_file, "split_file")))
+        self.strata = one_value_a_row("strata", strata)
+        self.sample_weights = check_weights(one_value_a_row("sample_weights", sample_weights))
         self.num_workers = None if num_workers is None else whole("num_workers", num_workers, 0)
         self.drop_last = flag("drop_last", drop_last)
         self.transform: Hook | None = NamedHook(transform) if isinstance(transform, str) else transform
@@ -111,25 +135,22 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         self.transform_on = one_of("transform_on", transform_on, ("auto", "loader", "device"))
         self.cache_dir = None if cache_dir is None else absolute(cache_dir, "cache_dir")
         self.cache_limit = None if cache_limit is None else byte_count("cache_limit", cache_limit)
-        self.strata = strata
-        self.cursor = Cursor()
         self._stored: dict[str, Any] | None = None
-        self._forget_data()
+        self._index: RowIndex | None = None
+        self._data: SplitData | None = None
+        self._predicting = False
+        self._save_arguments(path)
 
-        arguments: dict[str, Any] = {}
-        for frame in collect_init_args(inspect.currentframe(), [], (DataModule,)):  # type: ignore[arg-type]
-            arguments |= frame
-        if isinstance(arguments["path"], str | Path):
+    def _save_arguments(self, path: PathArgument | None) -> None:
+        """Notes the constructor's arguments for checkpoints, with paths that hold in any folder."""
+        arguments = {key: value for key, value in constructor_arguments(self).items() if key not in self.unsaved}
+        if isinstance(arguments.get("path"), str | Path):
             arguments["path"] = absolute(arguments["path"])
-        elif arguments["path"] is path:
+        elif "path" in arguments and path is not None and arguments["path"] is path:
             arguments["path"] = self.path
         arguments |= {"split_file": self.split_file and self.split_file.file, "cache_dir": self.cache_dir}
-        self.hparams.update({key: plain(value) for key, value in arguments.items() if key not in self.unsaved})
-
-    def _forget_data(self) -> None:
-        self._opened: tuple[list[Input], SourceType] | None = None
-        self._split: _Split | None = None
-        self.open_passes: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+        arguments |= {key: storable(arguments[key]) for key in ("strata", "sample_weights") if key in arguments}
+        self.hparams.update({key: plain(value) for key, value in arguments.items()})
 
     # What a subclass defines
 
@@ -142,40 +163,103 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         return find_files(path, self.suffixes) if self.suffixes else [path]
 
     def inputs(self) -> list[Input]:
+        """Everything that `path` names, each with the split that it was given for."""
         return find_inputs(self.path, self.find, self.cache)
 
     def draw(self, figure: "Figure", batch: Batch) -> None:
         """Draws a finished batch, which is on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} does not define draw(figure, batch).")
 
+    def training_order(self) -> Order:
+        """The order of the training rows, before any weights."""
+        lengths = self.assignment.lengths
+        return Shuffled() if lengths is None else Bucketed(lengths)
+
+    def make_executor(self, split: str, place: Placement) -> Executor:
+        """Where the batches of a split are made."""
+        threads = self.num_workers
+        if threads is None:
+            hook_on_threads = self.transform is not None and self.transform_on == "loader"
+            threads = 0 if self.source.cheap_reads and not hook_on_threads else automatic_threads(place.local_ranks)
+        return Threads(threads) if threads else Inline()
+
     # The data and its split, made on first use
 
     @property
-    def cache(self) -> Cache:
+    def data_name(self) -> str:
         paths = self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
-        return Cache(Path(self.cache_dir or default_folder()), ", ".join(paths), self.cache_limit)
+        return printable(", ".join(paths)) or type(self).__name__
 
-    def _ready(self) -> _Split:
-        if self._opened is None:
+    @property
+    def cache(self) -> Cache:
+        """Where a source keeps work that is done once. For your own source, its code and options are in each key."""
+        ours = type(self).open.__module__.startswith("datamodules.")  # and so names its settings itself
+        code = "" if ours else code_digest(self)
+        return Cache(Path(self.cache_dir or default_folder()), self.data_name, self.cache_limit, code)
+
+    def __cache_key__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The arguments and attributes that a subclass has added, any of which may change what it caches."""
+        common = inspect.signature(DataModule.__init__).parameters
+        arguments = {key: value for key, value in self.hparams.items() if key not in common}
+        return arguments, {key: value for key, value in vars(self).items() if key not in _base_attributes()}
+
+    @property
+    def is_set_up(self) -> bool:
+        return self._data is not None
+
+    def open_and_split(self, stage: str | None = None) -> None:
+        self._predicting = stage == "predict"
+        self.take_handback()
+        if (error := self._ready().too_few_groups) is not None and not self._predicting:
+            raise error
+
+    def _ready(self) -> SplitData:
+        if self._data is None:
+            self.take_handback()
+        if self._index is None:
             inputs = self.inputs()
-            self._opened = inputs, self.open(inputs)
-        if self._split is None:
-            inputs, source = self._opened
-            stored = self._stored
-            remembered = RememberedSplit.from_state(stored["split"]) if stored else None
-            assignment = split_source(source, inputs, self.rules, remembered, self.split_file, self.strata)
-            memory = assignment.remembered
-            fitted = source.fit(assignment.rows("train"), stored["fitted"] if stored else None)
-            self._split = _Split(assignment, memory, fitted)
-        return self._split
+            self._index = index_rows(self.open(inputs), inputs, self.strata)
+        if self._data is None:
+            self._data = self._split_data(self._index)
+        return self._data
+
+    def _split_data(self, index: RowIndex) -> SplitData:
+        remembered = RememberedSplit.from_state(self._stored["split"]) if self._stored else None
+        try:
+            return self._fit(split_index(index, self.rules, remembered, self.split_file), None)
+        except TooFewGroups as error:
+            if not self._predicting:
+                raise
+            return self._fit(split_index(index, self.rules, remembered, self.split_file, allow_empty=True), error)
+
+    def _fit(self, split: Split, too_few_groups: TooFewGroups | None) -> SplitData:
+        rows, weights = split.rows("train"), None
+        fitted = split.source.fit(rows, self._stored["fitted"] if self._stored else None)
+        if isinstance(self.sample_weights, str):
+            weights = balanced_weights(self.data_name, split.strata_of(rows))
+        elif self.sample_weights is not None:
+            weights = given_weights(self.data_name, self.sample_weights, split.index.row_count, rows)
+        return SplitData(split, fitted, weights, too_few_groups)
+
+    def leave_out(self, split: str, identities: np.ndarray) -> None:
+        """Drops some groups from a split, until the data is split again."""
+        data = self._ready()
+        self._data = self._fit(data.split.without(split, identities), data.too_few_groups)
 
     @property
     def assignment(self) -> Split:
-        return self._ready().assignment
+        """The side of every row and group."""
+        return self._ready().split
 
     @property
     def source(self) -> SourceType:
+        """The opened data."""
         return self.assignment.source  # type: ignore[return-value]
+
+    @property
+    def fitted(self) -> dict[str, Any]:
+        """What the source fitted on its training rows. Those from a checkpoint are known without the data."""
+        return self._stored["fitted"] if self._stored and self._index is None else self._ready().fitted
 
     def indices(self, split: str) -> np.ndarray:
         """The row numbers of a split, ascending."""
@@ -185,10 +269,20 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         """The distinct group keys of a split, ascending."""
         return self.assignment.groups(one_of("split", split, SPLITS))
 
+    def splits_of(self, rows: Any) -> list[str]:
+        """The name of the split that each of some rows is in, such as those of a batch's `index`."""
+        return self.assignment.splits_of(torch.as_tensor(rows, dtype=torch.int64).cpu().numpy())
+
+    def count_rows(self, split: str) -> int:
+        return len(self.assignment.rows(split))
+
     def dataset(self, split: str) -> SplitDataset:
         """A split as a map-style `Dataset`."""
         self._ready()
-        return SplitDataset(self, one_of("split", split, SPLITS))
+        return SplitDataset(partial(self._dataset_contents, one_of("split", split, SPLITS)))
+
+    def _dataset_contents(self, split: str) -> tuple[BatchMaker, np.ndarray]:
+        return BatchMaker(self.source.by_row(), self.transform, split, self.seed), self.assignment.rows(split)
 
     def plot(self, batch: Batch) -> "Figure":
         """A picture of what the model is given."""
@@ -197,85 +291,79 @@ class DataModule(LightningDataModule, Generic[SourceType]):
         return plot(self.draw, batch)
 
     def summary(self) -> dict[str, Any]:
-        """Rows and groups per split, the leak check, the split's fingerprint and the source's own facts."""
         return report.summarise(self.assignment, self.source)
 
-    def __repr__(self) -> str:
-        title = f"{type(self).__name__}({self.cache.owner})"
-        return f"{title}, not set up" if self._split is None else f"{title}\n{report.as_text(self.summary())}"
-
-    __str__ = __repr__
-
-    # Lightning
-
-    @property
-    def running_trainer(self) -> Trainer | None:
-        """The Trainer, while it runs this DataModule. Lightning leaves `trainer` set afterwards."""
-        trainer: Any = self.trainer
-        running = trainer is not None and trainer.state.status == "running" and trainer.datamodule is self
-        return trainer if running else None
-
-    def setup(self, stage: str | None = None) -> None:
-        """Validates and splits the data, once."""
-        self._ready()
-        if (trainer := self.running_trainer) is not None:
-            split = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}.get(stage or "")
-            if split is not None and not len(self.assignment.rows(split)):
-                raise DataError(f"{self.cache.owner}: the {split} split has no rows. Check path and fractions.")
-            ResumeCallback.attach(self, trainer)
-
-    def teardown(self, stage: str | None = None) -> None:
-        """Stops the reading threads of any pass that was left unfinished."""
-        for batches in list(self.open_passes):
-            batches.close()
-        buffers.release()
-
-    def train_dataloader(self) -> TrainLoader:
-        return TrainLoader(self, "train")
-
-    def loader(self, split: str) -> Loader:
-        """The loader of val, test or predict."""
-        return Loader(self, split)
-
-    def val_dataloader(self) -> Loader:
-        return self.loader("val")
-
-    def test_dataloader(self) -> Loader:
-        return self.loader("test")
-
-    def predict_dataloader(self) -> Loader:
-        return self.loader("predict")
-
-    def state_dict(self) -> dict[str, Any]:
-        """The training position, the side of every group, and what the source fitted. Equal on all ranks."""
-        split = self._ready()
+    def rank_fingerprint(self) -> Fingerprint:
+        data = self._ready()
+        files = [item.path for item in data.split.index.inputs if self.path and item.path.is_file()]
         return {
-            "format": FORMAT,
-            "version": STATE_VERSION,
+            "rows": data.split.index.row_count,
+            "bytes": sum(file.stat().st_size for file in files),
+            "groups and sides": data.split.row_fingerprint(),
+            "sample_weights": None if data.weights is None else digest(data.weights),
             "seed": self.seed,
-            "position": position_state(self.cursor.position),
-            "split": dict(split.memory.state),
-            "fitted": split.fitted,
+            "batch_size": self.batch_size,
+            "eval_batch_size": self.eval_batch_size,
+            "drop_last": self.drop_last,
         }
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != STATE_VERSION:
+    # Loaders
+
+    def batch_size_of(self, split: str) -> int:
+        return self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
+
+    def build_loader(self, split: str, batch_size: int, place: Placement) -> Loader:
+        """The batches of a split for one rank, as the data and the arguments are now."""
+        data, training = self._ready(), split == "train"
+        order = self.training_order() if training else Order()
+        if training and data.weights is not None:
+            order = Weighted(data.weights, order)
+        rows, drop_last = data.split.rows(split), training and self.drop_last
+        schedule = Schedule(rows, batch_size, order, self.seed, place.rank, place.world, training, drop_last)
+        if len(rows) and not schedule.steps():
             raise DataError(
-                f"The checkpoint's DataModule state has version {state_dict.get('version')!r}, and this "
-                f"release reads version {STATE_VERSION}. Upgrade datamodules."
+                f"{self.data_name}: {len(rows):,} training row(s) cannot fill one step on {place.world} rank(s) "
+                f"with batch_size={batch_size} and drop_last={drop_last}."
             )
-        self.cursor.seek(position_from_state(state_dict["position"]))
-        if self.cursor.position.done and (seed := state_dict["seed"]) != self.seed:
-            log.warning("The checkpoint stopped in mid-epoch with seed=%d, so that epoch is not exact.", seed)
-        self._stored, self._split = state_dict, None
-        if self._opened is not None:
+        stays = place.moved_by_model and self.transform_on != "device"
+        maker = BatchMaker(self.source, self.transform, split, self.seed)
+        device = CPU if stays or place.device is None else place.device
+        return Loader(maker, schedule, self.make_executor(split, place), device, self.transform_on)
+
+    def train_dataloader(self) -> TrainLoader:
+        build, dataset = partial(self.build_loader, "train", self.batch_size), partial(self.dataset, "train")
+        return TrainLoader(build, self._passes, self.batch_size, self.compare_ranks, dataset)
+
+    def loader(self, split: str) -> SplitLoader:
+        """The loader of val, test or predict."""
+        batch_size = self.batch_size_of(split)
+        build, dataset = partial(self.build_loader, split, batch_size), partial(self.dataset, split)
+        return SplitLoader(build, self._passes, batch_size, self.compare_ranks, dataset)
+
+    def val_dataloader(self) -> SplitLoader:
+        return self.loader("val")
+
+    def test_dataloader(self) -> SplitLoader:
+        return self.loader("test")
+
+    def predict_dataloader(self) -> SplitLoader:
+        self._predicting = True
+        return self.loader("predict")
+
+    # Stored state
+
+    def data_state(self) -> dict[str, Any]:
+        data = self._ready()
+        return {"split": dict(data.split.remembered.state), "fitted": data.fitted}
+
+    def load_data_state(self, state: dict[str, Any]) -> None:
+        if "split" not in state:
+            raise DataError(f"{self.data_name}: the checkpoint is that of a MixedDataModule. Load it into one.")
+        self._stored, self._data = {"split": state["split"], "fitted": state["fitted"]}, None
+        if self._index is not None:
             self._ready()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Paths, arguments and the position travel. The receiver opens the data itself."""
-        state = self.__dict__ | {"trainer": None, "cursor": Cursor(self.cursor.position)}
-        return {key: value for key, value in state.items() if key not in ("_opened", "_split", "open_passes")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._forget_data()
+        """Paths, arguments, the split and the position travel. The receiver opens the data itself."""
+        stored = self.data_state() if self.is_set_up else self._stored
+        return super().__getstate__() | {"_index": None, "_data": None, "_stored": stored}

@@ -1,16 +1,15 @@
 """A split as a map-style `Dataset`, for people who bring their own `DataLoader`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset, default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from datamodules.core.loading.batches import BatchMaker, take_rows
+from datamodules.core.loading.schedule import Task
 from datamodules.core.source import Batch
-
-if TYPE_CHECKING:
-    from datamodules.core.lightning.module import DataModule
 
 
 class Row(dict[str, Any]):
@@ -45,20 +44,21 @@ class SplitDataset(Dataset[Row]):
     epoch to draw new augmentations.
     """
 
-    def __init__(self, module: "DataModule", split: str) -> None:
-        self.module, self.split, self.epoch = module, split, 0
+    def __init__(self, contents: Callable[[], tuple[BatchMaker, np.ndarray]]) -> None:
+        """`contents` gives the maker and the split's rows. It is pickled in their stead, and opens the data anew."""
+        self._contents, self.epoch = contents, 0
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch if self.split == "train" else 0
+        self.epoch = epoch
 
     def __len__(self) -> int:
-        return len(self.module.assignment.rows(self.split))
+        return len(self._contents()[1])
 
     def __getitems__(self, items: Sequence[int]) -> Rows:
-        module = self.module
-        rows = module.assignment.rows(self.split)[list(items)]
-        maker = BatchMaker(module.source.by_row(), module.transform, self.split, self.epoch, module.seed)
-        return Rows(next(maker.finished([rows]))[0], len(rows))
+        maker, rows = self._contents()
+        chosen = rows[list(items)].astype(np.int64)
+        task = Task(chosen, [len(chosen)], self.epoch if maker.split == "train" else 0)
+        return Rows(maker.call_hook(*next(maker.finished(task))), len(chosen))
 
     def __getitem__(self, item: int) -> Row:
         return self.__getitems__([item])[0]

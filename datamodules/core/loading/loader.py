@@ -1,155 +1,140 @@
-"""Delivers a split's batches in order, reading ahead on threads.
+"""Delivers a split's batches in order. It is built from plain values, and keeps no position of its own."""
 
-This is not a `DataLoader`, on purpose: under DDP Lightning rebuilds those around its own sampler, which
-repeats evaluation rows and shards a second time. It leaves any other iterable alone.
-"""
-
-import copy
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
-from itertools import chain
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import torch
 
-from datamodules.core.context import CPU
-from datamodules.core.errors import DataError
-from datamodules.core.lightning.placement import Placement
-from datamodules.core.lightning.resume import position_from_state, position_state
-from datamodules.core.loading.batches import BatchMaker, Part, move, pin
-from datamodules.core.loading.schedule import START, Position, Schedule
-from datamodules.core.source import Batch
-from datamodules.core.threads import automatic_threads, map_ahead
-from datamodules.tensors import buffers
+from datamodules.core.context import CPU, Context
+from datamodules.core.loading.batches import BatchMaker
+from datamodules.core.loading.executors import Executor
+from datamodules.core.loading.position import START, Position
+from datamodules.core.loading.schedule import Schedule, Task
+from datamodules.core.loading.transfer import arrive, stage, staging
 
-if TYPE_CHECKING:
-    from datamodules.core.lightning.module import DataModule
-
-THREAD_TASK_DIVISOR = 4  # a thread holds all the batches of its task at once, so its tasks are smaller
+READ_AHEAD_DIVISOR = 4  # a thread holds all the batches of its task at once, so its tasks are smaller
+CHEAP_STEPS_PER_TASK = 16  # so many cheap reads are worth a message to another process
 
 
+@dataclass(frozen=True)
+class Reader:
+    """The part of making a batch that an executor does."""
+
+    maker: BatchMaker
+    finish: bool
+    """Whether to run the built-in hook, or leave the batch compact."""
+    hook: str = "none"
+    """How to run the user's hook: `"none"`, `"seeded"`, or `"as it is"`."""
+    device: torch.device = CPU
+    """The device that the batch is bound for."""
+    stage: bool = False
+    """Whether to lay the batch out for the crossing to that device."""
+
+    def __call__(self, task: Task) -> Iterator[tuple[Any, Context]]:
+        if not self.stage:
+            return self._parts(task)
+        with staging(self.device):
+            return iter([(stage(batch, self.device), context) for batch, context in self._parts(task)])
+
+    def _parts(self, task: Task) -> Iterator[tuple[Any, Context]]:
+        parts = self.maker.finished(task) if self.finish else self.maker.compact(task, self.device != CPU)
+        if self.hook == "none":
+            return parts
+        call = self.maker.call_seeded_hook if self.hook == "seeded" else self.maker.call_hook
+        return ((call(batch, context), context) for batch, context in parts)
+
+
+@dataclass(frozen=True)
 class Loader:
-    """An iterable of finished batches for val, test or predict, in source order."""
+    """The batches that a schedule names, made by an executor and delivered on a device.
 
-    def __init__(self, module: "DataModule", split: str) -> None:
-        self.module, self.split, self.batch_size = module, split, module.batch_size
-        self._overrides: dict[str, Any] = {}
-
-    def to(self, device: torch.device | str) -> Self:
-        """A loader whose batches arrive on `device`. For loops without a Trainer."""
-        return self._with(device=torch.device(device))
-
-    def shard(self, rank: int, world: int) -> Self:
-        """A loader for one of `world` ranks, where neither a Trainer nor `torch.distributed` can tell."""
-        if not 0 <= rank < world:
-            raise ValueError(f"rank must be at least 0 and below world={world}, not {rank}.")
-        return self._with(rank=rank, world=world)
-
-    def _with(self, **overrides: Any) -> Self:
-        loader = copy.copy(self)
-        loader._overrides = self._overrides | overrides
-        return loader
-
-    def _placement(self) -> Placement:
-        """Found anew each time, because a loader can be made before the ranks start."""
-        return replace(Placement.of(self.module.running_trainer), **self._overrides)
-
-    def schedule(self) -> Schedule:
-        place = self._placement()
-        return Schedule(self.module.assignment.rows(self.split), self.batch_size, place.rank, place.world)
-
-    def __len__(self) -> int:
-        return self.schedule().steps()
-
-    def __iter__(self) -> Iterator[Batch]:
-        batches = self._pass()  # a generator, so the `iter()` that Lightning probes with starts nothing
-        self.module.open_passes.add(batches)
-        return batches
-
-    def _pass(self) -> Generator[Batch, None, None]:
-        yield from self._deliver(self.schedule(), START)
-
-    def _deliver(self, schedule: Schedule, position: Position) -> Generator[Batch, None, None]:
-        module, source, place = self.module, self.module.source, self._placement()
-        device = place.device or CPU
-        late = module.transform_on == "device" or (module.transform_on == "auto" and device != CPU)
-        threads = module.num_workers
-        if threads is None:
-            cheap_reads = source.cheap_reads and (late or module.transform is None)
-            threads = 0 if cheap_reads else automatic_threads(place.local_ranks)
-        maker = BatchMaker(source, module.transform, self.split, position.epoch, module.seed)
-        make = maker.compact if late else maker.finished
-
-        def work(steps: list[np.ndarray]) -> Iterable[Part]:
-            if device.type != "cuda":
-                return list(make(steps)) if threads else make(steps)
-            with torch.cuda.device(device), buffers.pinned():
-                return [(pin(batch), context) for batch, context in make(steps)]
-
-        rows_at_once = source.rows_at_once[0] // (THREAD_TASK_DIVISOR if threads else 1)
-        tasks = schedule.batches(position, max(1, rows_at_once // self.batch_size))
-        with closing(map_ahead(work, tasks, threads)) as done:
-            for batch, context in chain.from_iterable(done):
-                if late:
-                    yield maker.finished_on(device, batch, context)
-                else:  # a Trainer moves the batch itself
-                    yield move(batch, device) if "device" in self._overrides else batch
-
-
-class TrainLoader(Loader):
-    """The training batches. Each new pass is the next epoch, or the rest of a restored one.
-
-    Under a Trainer, the Trainer names the epoch and `ResumeCallback` counts the steps. A pass then
-    changes nothing, so a callback may look at a batch without disturbing the run.
+    The user's hook may draw from the global generators, which a reading thread would share with the model.
+    So on threads it is the caller who runs it, seeded for the batch, unless `transform_on="loader"`. Then
+    the first batch of each pass is a trial, and a hook that drew nothing runs on the threads from there on.
     """
 
-    batch_sampler = None  # Lightning reads this from any loader that has a `sampler`
+    maker: BatchMaker
+    schedule: Schedule
+    executor: Executor
+    device: torch.device = CPU
+    transform_on: str = "auto"
 
     @property
-    def sampler(self) -> Self:
-        """Lightning calls `set_epoch` on whatever this is."""
-        return self
+    def global_size(self) -> int:
+        return self.schedule.global_size
 
-    def set_epoch(self, epoch: int) -> None:
-        """Makes the next pass `epoch`."""
-        self.module.cursor.set_epoch(epoch)
-        if self.module.running_trainer is not None:
-            self.module.cursor.begin(self.schedule())
+    def steps(self, position: Position = START) -> int:
+        return self.schedule.steps(position)
 
-    def schedule(self) -> Schedule:
-        module = self.module
-        schedule = replace(
-            super().schedule(),
-            training=True,
-            seed=module.seed,
-            drop_last=module.drop_last,
-            lengths=module.source.lengths,
-        )
-        if 0 < len(schedule.rows) < (schedule.global_size if module.drop_last else schedule.world):
-            raise DataError(
-                f"{module.cache.owner}: {len(schedule.rows):,} training row(s) cannot fill one step on "
-                f"{schedule.world} rank(s) with batch_size={self.batch_size} and drop_last={module.drop_last}."
-            )
-        return schedule
+    def position_after(self, position: Position, steps: int) -> Position:
+        return position.after(self.global_size, self.schedule.rows_in(position, steps))
 
-    def _pass(self) -> Generator[Batch, None, None]:
-        schedule, trainer, cursor = self.schedule(), self.module.running_trainer, self.module.cursor
-        if trainer is not None:
-            overfit = trainer.overfit_batches > 0  # type: ignore[attr-defined]
-            yield from self._deliver(schedule, cursor.start._replace(epoch=0) if overfit else cursor.start)
-            return
-        lap = cursor.begin(schedule)
-        with closing(self._deliver(schedule, lap.start)) as batches:
-            for batch in batches:
-                lap.steps += 1
+    def batches(self, position: Position = START) -> Generator[Any, None, None]:
+        self.maker.source.check_files()
+        if self.transform_on == "device" or (self.transform_on == "auto" and self.device != CPU):
+            yield from self._finished_on_device(position)
+        elif self.maker.hook is None:
+            yield from self._finished_in_executor(position, "none")
+        elif not self.executor.shares_generators:
+            yield from self._finished_in_executor(position, "seeded")
+        elif self.transform_on == "loader":
+            yield from self._after_a_trial(position)
+        else:
+            yield from self._hooked_by_caller(position)
+
+    def _finished_on_device(self, position: Position) -> Generator[Any, None, None]:
+        with closing(self._read(Reader(self.maker, finish=False, device=self.device), position)) as parts:
+            for batch, context in parts:
+                context.device = self.device
+                yield self.maker.call_seeded_hook(self.maker.finish(batch, context), context)
+
+    def _finished_in_executor(self, position: Position, hook: str) -> Generator[Any, None, None]:
+        with closing(self._read(Reader(self.maker, True, hook, self.device), position)) as parts:
+            for batch, _ in parts:
                 yield batch
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position alone, for a Trainer that was handed this loader and not the DataModule."""
-        return position_state(self.module.cursor.position)
+    def _hooked_by_caller(self, position: Position) -> Generator[Any, None, None]:
+        with closing(self._read(Reader(self.maker, finish=True), position)) as parts:
+            hooked = ((self.maker.call_seeded_hook(batch, context), context) for batch, context in parts)
+            with closing(self._send(hooked)) as arrived:
+                for batch, _ in arrived:
+                    yield batch
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.module.running_trainer is None:
-            self.module.cursor.seek(position_from_state(state))
+    def _after_a_trial(self, position: Position) -> Generator[Any, None, None]:
+        if (first := next(self.schedule.tasks(position), None)) is None:
+            return
+
+        def trial(task: Task) -> list[tuple[Any, bool]]:
+            return [self.maker.try_hook(*part) for part in self.maker.finished(task)]
+
+        ((batch, drew),) = self._send(self.executor.run(trial, [first]))  # the caller waits, and so draws nothing
+        yield batch
+        rest = self.position_after(position, 1)
+        yield from self._hooked_by_caller(rest) if drew else self._finished_in_executor(rest, "as it is")
+
+    def _read(self, reader: Reader, position: Position) -> Generator[tuple[Any, Context], None, None]:
+        """What `reader` makes of each step from `position` on, once it has arrived on the reader's device."""
+        tasks = self.schedule.tasks(position, self._steps_per_task())
+        if reader.device == CPU:
+            return self.executor.run(reader, tasks)
+        if self.executor.same_process:
+            return self._arrive(self.executor.run(replace(reader, stage=True), tasks))
+        return self._send(self.executor.run(reader, tasks))
+
+    def _send(self, parts: Generator[tuple[Any, Any], None, None]) -> Generator[tuple[Any, Any], None, None]:
+        """Takes batches to the device that their executor has not laid out for the crossing."""
+        with closing(parts):
+            yield from self._arrive((stage(batch, self.device), extra) for batch, extra in parts)
+
+    def _arrive(self, staged: Generator[tuple[Any, Any], None, None]) -> Generator[tuple[Any, Any], None, None]:
+        with closing(staged):
+            yield from arrive(staged, self.device)
+
+    def _steps_per_task(self) -> int:
+        source = self.maker.source
+        if not self.executor.same_process and source.cheap_reads:
+            return CHEAP_STEPS_PER_TASK
+        rows = source.rows_at_once[0] // (READ_AHEAD_DIVISOR if self.executor.reads_ahead else 1)
+        return max(1, rows // self.schedule.batch_size)

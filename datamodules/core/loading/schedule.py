@@ -1,151 +1,107 @@
-"""Which rows make up each step of an epoch. A pure function of the rows, the seed and the position."""
+"""Which rows make up each step of an epoch. A pure function of the rows, the order, the seed and the position."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from datamodules.core.loading.orders import Order
+from datamodules.core.loading.position import START, Position, Stretch
 from datamodules.core.loading.shuffle import LazyShuffle
 
-LAZY_FROM = 1 << 20  # rows
+DRAWS_PER_CYCLE = 1 << 40
 
 
-class Position(NamedTuple):
-    """How far training has come: the epoch, and the rows of it that are done.
+class Task(NamedTuple):
+    """One rank's rows for some consecutive steps, end to end, and how many of them each step takes."""
 
-    `legs` holds `(global batch size, rows done)`, once for each global batch size that the epoch has
-    been run with. An epoch that was never resumed with another size has at most one.
-    """
-
+    rows: np.ndarray
+    sizes: list[int]
     epoch: int = 0
-    legs: tuple[tuple[int, int], ...] = ()
-
-    @property
-    def done(self) -> int:
-        return sum(rows for _, rows in self.legs)
-
-    def after(self, size: int, rows: int) -> "Position":
-        if not rows:
-            return self
-        if self.legs and self.legs[-1][0] == size:
-            return Position(self.epoch, (*self.legs[:-1], (size, self.legs[-1][1] + rows)))
-        return Position(self.epoch, (*self.legs, (size, rows)))
-
-
-START = Position()
+    draws: np.ndarray | None = None
+    """Where a row can come more than once in an epoch: a number that tells its draws apart."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Cuts an order of rows into global batches, of which a rank takes every `world`-th row."""
+    """Cuts an order of rows into global batches, of which a rank takes every `world`-th row.
+
+    All ranks take the same number of steps. A last batch with fewer rows than ranks borrows from the one
+    before it. If that has none to spare, training leaves those rows out of this epoch, and evaluation gives
+    an empty batch to the ranks that have no row.
+    """
 
     rows: np.ndarray
     batch_size: int
+    order: Order = field(default_factory=Order)
+    seed: int = 0
     rank: int = 0
     world: int = 1
     training: bool = False
-    seed: int = 0
     drop_last: bool = False
-    lengths: np.ndarray | None = None
 
     @property
     def global_size(self) -> int:
         return self.batch_size * self.world
 
-    def edges(self, position: Position = START) -> np.ndarray:
-        """Where this rank's steps begin and end in `order(position)`.
-
-        A last batch with fewer rows than ranks borrows from the one before it. If that has none to
-        spare, training leaves those rows to later epochs. Evaluation scores them on the first ranks,
-        and a rank with no row at all gets one empty batch, because Lightning needs one.
-        """
-        count = max(0, len(self.rows) - position.done)
-        full, tail = divmod(count, self.global_size)
-        edges = np.arange(full + 1) * self.global_size
-        if not tail or self.drop_last:
-            return edges
-        if tail < self.world and full and self.batch_size > 1:
-            edges[-1] = count - self.world
-        elif tail < self.world and (self.training or (full and self.rank >= tail)):
-            return edges
-        return np.append(edges, count)
-
     def steps(self, position: Position = START) -> int:
-        return len(self.edges(position)) - 1
+        """How many steps of the epoch are still to come."""
+        full, tail = divmod(self._rows_left(position), self.global_size)
+        too_short = self.training and tail < self.world and not self._borrows(position)
+        return full + (tail > 0 and not self.drop_last and not too_short)
 
-    def order(self, position: Position = START) -> np.ndarray | LazyShuffle:
-        """The rows of the epoch that are still to come."""
-        if not self.training:
-            return self.rows
-        rng = np.random.default_rng([self.seed, position.epoch])
-        if self.lengths is None and len(self.rows) >= LAZY_FROM:
-            return LazyShuffle(self.rows, rng, position.done)
-        order, legs = rng.permutation(self.rows), position.legs
-        if not legs or legs[-1][0] != self.global_size:
-            legs = (*legs, (self.global_size, 0))
-        for size, done in legs:
-            order = self._bucket(order, size, rng)[done:]
-        return order
+    def rows_in(self, position: Position, steps: int) -> int:
+        """How many rows the next `steps` steps take, on all ranks together."""
+        left = self._rows_left(position)
+        if steps == left // self.global_size and self._borrows(position):
+            return left - self.world
+        return min(left, steps * self.global_size)
 
-    def batches(self, position: Position = START, together: int = 1) -> Iterator[list[np.ndarray]]:
-        """This rank's rows at each step, in lists of `together` steps."""
-        order, edges = self.order(position), self.edges(position)
-        for first in range(0, len(edges) - 1, together):
+    def _rows_left(self, position: Position) -> int:
+        return max(0, len(self.rows) - position.done)
+
+    def _borrows(self, position: Position) -> bool:
+        full, tail = divmod(self._rows_left(position), self.global_size)
+        return 0 < tail < self.world and full > 0 and self.batch_size > 1 and not self.drop_last
+
+    def arranged(self, position: Position = START) -> np.ndarray | LazyShuffle:
+        """The rows of the epoch that are still to come, in order."""
+        cycle = [position.cycle] if position.cycle else []
+        stretches = position.stretches
+        if not stretches or stretches[-1][0] != self.global_size:
+            stretches = (*stretches, Stretch(self.global_size, 0))
+        return self.order.arrange(self.rows, np.random.default_rng([self.seed, position.epoch, *cycle]), stretches)
+
+    def tasks(self, position: Position = START, together: int = 1) -> Iterator[Task]:
+        """This rank's rows for the rest of the epoch, `together` steps at a time."""
+        if not (steps := self.steps(position)):
+            return
+        arranged, edges = self.arranged(position), self._edges(position, steps)
+        for first in range(0, steps, together):
             cuts = edges[first : first + together + 1].tolist()
-            rows, base = order[cuts[0] : cuts[-1]], cuts[0]
-            yield [rows[start - base + self.rank : end - base : self.world] for start, end in pairwise(cuts)]
+            rows = arranged[cuts[0] : cuts[-1]].astype(np.int64)
+            shares = [range(start + self.rank, end, self.world) for start, end in pairwise(cuts)]
+            draws = self._draws(position, cuts[0], cuts[-1])
+            if self.world > 1:
+                own = np.concatenate([np.arange(share.start, share.stop, share.step) for share in shares]) - cuts[0]
+                rows, draws = rows[own], None if draws is None else draws[own]
+            yield Task(rows, [len(share) for share in shares], position.epoch, draws)
 
-    def _bucket(self, order: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Regroups the full batches by length, in random order. The short last one stays a random draw."""
-        if self.lengths is not None:
-            full = order[: len(order) // size * size]
-            batches = full[np.argsort(self.lengths[full], kind="stable")].reshape(-1, size)
-            full[:] = batches[rng.permutation(len(batches))].ravel()
-        return order
+    def _edges(self, position: Position, steps: int) -> np.ndarray:
+        """Where each global batch begins among the rows that are left, and where the last one ends."""
+        edges = np.arange(steps + 1) * self.global_size
+        edges[-2:] = self.rows_in(position, steps - 1), self.rows_in(position, steps)
+        return edges
 
+    def _draws(self, position: Position, start: int, end: int) -> np.ndarray | None:
+        """Where an order repeats rows, a draw is known by its place in the epoch. A cycle has draws of its own."""
+        of_cycle = position.cycle * DRAWS_PER_CYCLE
+        if self.order.repeats_rows:
+            return np.arange(start, end) + (position.done + of_cycle)
+        return np.full(end - start, of_cycle) if of_cycle else None
 
-@dataclass
-class Lap:
-    """One pass over the training loader, and the number of its steps that are done."""
-
-    start: Position
-    size: int
-    edges: np.ndarray
-    steps: int = 0
-
-    def finish(self) -> None:
-        self.steps = len(self.edges) - 1
-
-    @property
-    def position(self) -> Position:
-        if self.steps >= len(self.edges) - 1:
-            return Position(self.start.epoch + 1)
-        return self.start.after(self.size, int(self.edges[self.steps]))
-
-
-class Cursor:
-    """The training position of a DataModule. Each new lap is the next epoch, unless `seek` came before."""
-
-    def __init__(self, position: Position = START) -> None:
-        self.seek(position)
-
-    def seek(self, position: Position) -> None:
-        self.start = position
-        self.lap: Lap | None = None
-
-    def set_epoch(self, epoch: int) -> None:
-        """Makes the next lap `epoch`. A restored position within that epoch stays."""
-        if self.lap is not None or self.start.epoch != epoch:
-            self.seek(Position(epoch))
-
-    def begin(self, schedule: Schedule) -> Lap:
-        if self.lap is not None or not schedule.steps(self.start):
-            self.start = Position(self.start.epoch + 1)
-        self.lap = Lap(self.start, schedule.global_size, schedule.edges(self.start))
-        return self.lap
-
-    @property
-    def position(self) -> Position:
-        return self.start if self.lap is None else self.lap.position
+    def rows_at(self, step: int) -> np.ndarray:
+        """This rank's rows at one step of an evaluation, which keeps the rows in their order."""
+        return self.rows[self.rows_in(START, step) + self.rank : self.rows_in(START, step + 1) : self.world]

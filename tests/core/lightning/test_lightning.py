@@ -15,7 +15,7 @@ from tests.core.numbers import Numbers, sides, write
 @pytest.fixture
 def make(tmp_path):
     file = write(tmp_path / "rows.txt", range(40))
-    return lambda **options: Numbers(file, **{"batch_size": 4, **options})  # 8 steps
+    return lambda **options: Numbers(file, **{"batch_size": 4, "split_method": "permutation", **options})  # 8 steps
 
 
 def stream(module, trainer=None, model=None, **options):
@@ -87,8 +87,8 @@ def test_fit_after_the_learning_rate_finder_starts_at_the_beginning(make, tmp_pa
     assert stream(module, trainer, model) == stream(make(), max_epochs=2)
 
 
-def test_predict_covers_test_in_source_order(make):
-    assert torch.cat(quiet_trainer().predict(Probe(), make(batch_size=3))).tolist() == make().indices("test").tolist()
+def test_predict_covers_every_row_in_source_order(make):
+    assert torch.cat(quiet_trainer().predict(Probe(), make(batch_size=3))).tolist() == list(range(40))
 
 
 def test_a_stage_with_no_rows_is_an_error(make):
@@ -115,7 +115,7 @@ def test_the_models_own_transfer_hook_still_runs_on_finished_batches(make):
     assert model.keys == ["index", "key", "noise"]
 
 
-@pytest.mark.parametrize(("where", "thread"), [("loader", "datamodules"), ("auto", "datamodules"), ("device", "Main")])
+@pytest.mark.parametrize(("where", "thread"), [("loader", "datamodules"), ("auto", "Main"), ("device", "Main")])
 def test_the_hook_runs_where_it_was_asked_to(make, where, thread):
     names = set()
 

@@ -37,7 +37,9 @@ class SaveEverywhere(Callback):
 @pytest.fixture
 def make(tmp_path):
     file = write(tmp_path / "rows.txt", range(22))
-    return lambda **options: Numbers(file, **{"batch_size": 4, **options})  # 17 training rows: 5 steps
+    return lambda **options: Numbers(
+        file, **{"batch_size": 4, "split_method": "permutation", **options}
+    )  # 17 training rows: 5 steps
 
 
 def fit(module, checkpoint=None, model=Probe, **options):

@@ -24,7 +24,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 @pytest.fixture
 def make(tmp_path_factory):
     file = write(tmp_path_factory.mktemp("data") / "rows.txt", range(40))
-    return lambda **options: Numbers(file, **{"batch_size": 5, "num_workers": 2, **options})
+    return lambda **options: Numbers(
+        file, **{"batch_size": 5, "num_workers": 2, "split_method": "permutation", **options}
+    )
 
 
 def test_an_error_on_a_reading_thread_arrives_with_its_own_traceback(make):

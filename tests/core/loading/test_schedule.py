@@ -3,19 +3,22 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from datamodules.core.context import Context
-from datamodules.core.loading.schedule import LAZY_FROM, START, Cursor, Position, Schedule
+from datamodules.core.loading.loader import Loader
+from datamodules.core.loading.orders import LAZY_FROM, Bucketed, Shuffled, Weighted
+from datamodules.core.loading.position import START, Cursor, Position
+from datamodules.core.loading.schedule import Schedule
 from datamodules.core.loading.shuffle import LazyShuffle
 
 counts, sizes, worlds = st.integers(1, 90), st.integers(1, 6), st.integers(1, 4)
 
 
 def steps(schedule, position=START):
-    return [rows.tolist() for task in schedule.batches(position, 3) for rows in task]
+    return [x.tolist() for task in schedule.tasks(position, 3) for x in np.split(task.rows, np.cumsum(task.sizes)[:-1])]
 
 
 def training(count, size, rank=0, world=1, bucket=False):
-    lengths = np.arange(count) * 7 % 5 if bucket else None
-    return Schedule(np.arange(count), size, rank, world, training=True, lengths=lengths)
+    order = Bucketed(np.arange(count) * 7 % 5) if bucket else Shuffled()
+    return Schedule(np.arange(count), size, order, rank=rank, world=world, training=True)
 
 
 @given(counts, sizes, worlds, st.booleans())
@@ -29,11 +32,14 @@ def test_ranks_take_equal_steps_with_no_row_twice_and_no_empty_batch(count, size
 
 
 @given(counts, sizes, worlds)
-def test_evaluation_gives_each_row_once_and_each_rank_a_batch(count, size, world):
-    shares = [steps(Schedule(np.arange(count), size, rank, world)) for rank in range(world)]
+def test_evaluation_gives_each_row_once_and_each_rank_as_many_steps(count, size, world):
+    shares = [steps(Schedule(np.arange(count), size, rank=rank, world=world)) for rank in range(world)]
     assert sorted(row for share in shares for batch in share for row in batch) == list(range(count))
-    assert all(shares)
-    assert count < world or all(0 < len(batch) <= size for share in shares for batch in share)
+    assert {len(share) for share in shares} == {-(-count // (size * world))}
+    assert all(len(batch) <= size for share in shares for batch in share)
+    assert count < world or size == 1 or all(batch for share in shares for batch in share)
+    last = Schedule(np.arange(count), size, rank=world - 1, world=world)
+    assert [last.rows_at(step).tolist() for step in range(last.steps())] == shares[-1]
 
 
 @given(counts, sizes, worlds, st.booleans())
@@ -50,10 +56,11 @@ def test_no_row_is_repeated_or_skipped_however_often_the_batch_size_changes(coun
     for size, taken in [*legs, (3, count)]:
         if position.epoch == 0:
             schedule = training(count, size, bucket=bucket)
-            lap, batches = Cursor(position).begin(schedule), steps(schedule, position)[:taken]
+            cursor = Cursor(position)
+            progress, batches = cursor.next_epoch(Loader(None, schedule, None)), steps(schedule, position)[:taken]
             rows += [row for batch in batches for row in batch]
-            lap.steps = len(batches)
-            position = lap.position
+            progress.delivered = len(batches)
+            position = cursor.position
     assert sorted(rows) == list(range(count))
     assert position == Position(1)
 
@@ -72,15 +79,32 @@ def test_a_lazy_shuffle_is_a_permutation_however_it_is_sliced(count, seed, cut):
 
 def test_a_large_epoch_is_well_mixed_pinned_and_resumable():
     schedule = training(LAZY_FROM + 7, 1024)
-    first, second = (schedule.order(Position(epoch))[:] for epoch in (0, 1))
+    first, second = (schedule.arranged(Position(epoch))[:] for epoch in (0, 1))
     assert np.abs(np.corrcoef([first[1:], first[:-1], second[1:], np.arange(len(first) - 1)]) - np.eye(4)).max() < 0.005
     games = [len(set(batch)) for batch in (first[:102_400] // 1024).reshape(100, -1).tolist()]
     assert abs(np.mean(games) - 1024 * (1 - np.exp(-1))) < 5  # what independent draws would give
     assert (
-        next(schedule.batches(Position(1, ((5, 10),))))[0][:3].tolist()
+        next(schedule.tasks(Position(1, ((5, 10),)))).rows[:3].tolist()
         == second[10:13].tolist()
         == [357288, 913763, 547344]
     )
+
+
+@given(
+    st.lists(st.floats(0, 9).map(lambda x: round(x, 1)), min_size=4, max_size=40).filter(any), sizes, st.integers(0, 9)
+)
+def test_weighted_rows_come_as_often_as_they_are_due_with_draws_that_no_rank_count_changes(weights, size, epoch):
+    def draws(rank, world):
+        order = Weighted(np.array(weights), Shuffled())
+        schedule = Schedule(np.arange(len(weights)), 2 * size // world, order, rank=rank, world=world)
+        return {
+            (draw, row) for x in schedule.tasks(Position(epoch), 2) for draw, row in zip(x.draws, x.rows, strict=True)
+        }
+
+    counts = np.bincount([row for _, row in draws(0, 1)], minlength=len(weights))
+    assert counts.sum() == len(weights)
+    assert (np.abs(counts - np.array(weights) / sum(weights) * len(weights)) < 1).all()
+    assert draws(0, 2) | draws(1, 2) == draws(0, 1)
 
 
 def test_random_numbers_depend_on_seed_epoch_row_and_stream_alone():

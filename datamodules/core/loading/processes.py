@@ -1,0 +1,142 @@
+"""An executor on worker processes, for work that holds the interpreter's lock. It is built on torch's own workers."""
+
+import io
+import pickle
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from datamodules.core.loading.executors import Executor, Inline, Work
+from datamodules.core.loading.schedule import Task
+
+LARGEST_PIPED = 1 << 15  # bytes; a larger tensor travels in shared memory, which has a high fixed cost
+PIPED_TYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
+
+Parcel = tuple[bytes, list[torch.Tensor]]
+
+
+class Processes(Executor):
+    """Reads ahead in `count` processes, which start with the first pass and stay for the next.
+
+    A pass that is left early stops them too, unless `keep_alive` says that someone will call `close`.
+    """
+
+    same_process = False
+
+    def __init__(self, count: int, start_method: str | None = None) -> None:
+        self.count, self.start_method = count, start_method
+        self.keep_alive = False
+        self._work: Work | None = None
+        self._tasks = _Tasks()
+        self._workers: DataLoader[Parcel] | None = None
+        self._busy = False
+
+    def run(self, work: Work, tasks: Iterable[Task]) -> Generator[Any, None, None]:
+        if self._busy:  # a look at the data in the middle of another pass
+            yield from Inline().run(work, tasks)
+            return
+        self._busy, keep = True, False
+        try:
+            for parcel in self._start(work, tasks):
+                yield from _unpack(parcel)
+            keep = True
+        except GeneratorExit:
+            keep = self.keep_alive
+            raise
+        finally:
+            self._busy, self._tasks.tasks = False, ()
+            if not keep:
+                self.close()
+
+    def _start(self, work: Work, tasks: Iterable[Task]) -> Iterator[Parcel]:
+        if self._workers is None or work != self._work:
+            self.close()
+            self._work = work
+            self._workers = DataLoader(
+                _Worker(work),
+                batch_size=None,
+                sampler=self._tasks,
+                num_workers=self.count,
+                collate_fn=_as_it_is,
+                persistent_workers=True,
+                multiprocessing_context=self.start_method,
+                generator=torch.Generator(),  # or torch would draw the workers' seeds from the global one
+            )
+        self._tasks.tasks = tasks
+        return iter(self._workers)
+
+    def close(self) -> None:
+        """Stops the workers now. Torch would wait until nothing, not even a traceback, refers to them."""
+        running: Any = None if self._workers is None else self._workers._iterator
+        self._workers = self._work = None
+        if running is not None:
+            feeders = [queue._thread for queue in running._index_queues]
+            running._shutdown_workers()
+            for feeder in feeders:
+                if feeder not in (None, threading.current_thread()):
+                    feeder.join(timeout=1)
+
+    def __reduce__(self) -> tuple[type, tuple[int, str | None]]:
+        return Processes, (self.count, self.start_method)
+
+
+class _Tasks:
+    """The sampler of the workers' `DataLoader`. It is given new tasks for each pass."""
+
+    tasks: Iterable[Task] = ()
+
+    def __iter__(self) -> Iterator[Task]:
+        yield from self.tasks
+
+
+class _Worker(Dataset[Parcel]):
+    def __init__(self, work: Work) -> None:
+        self.work = work
+
+    def __getitem__(self, task: Task) -> Parcel:
+        stream = io.BytesIO()
+        packer = _Packer(stream)
+        packer.dump(list(self.work(task)))
+        return stream.getvalue(), packer.shared
+
+
+def _as_it_is(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+class _Packer(pickle.Pickler):
+    """Writes small tensors into the stream, and sets the others aside for torch to share."""
+
+    def __init__(self, stream: io.BytesIO) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self.shared: list[torch.Tensor] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor:
+            return None
+        ordinary = value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.requires_grad
+        if ordinary and value.dtype in PIPED_TYPES and value.nbytes <= LARGEST_PIPED and value.is_contiguous():
+            array = value.numpy()
+            return array.tobytes(), array.dtype.str, array.shape
+        self.shared.append(value)
+        return len(self.shared) - 1
+
+
+class _Unpacker(pickle.Unpickler):
+    shared: list[torch.Tensor]
+
+    def persistent_load(self, saved: Any) -> torch.Tensor:
+        if isinstance(saved, int):
+            return self.shared[saved]
+        content, dtype, shape = saved
+        return torch.from_numpy(np.ndarray(shape, dtype, content).copy())
+
+
+def _unpack(parcel: Parcel) -> list[Any]:
+    unpacker = _Unpacker(io.BytesIO(parcel[0]))
+    unpacker.shared = parcel[1]
+    return unpacker.load()
