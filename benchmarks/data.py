@@ -54,10 +54,26 @@ def _grain() -> np.ndarray:
 
 
 def write_libero(folder: Path, scale: float) -> None:
-    """20 demos, about 950 frames of 448 x 448."""
+    """40 demos, about 1,900 frames of 448 x 448."""
     grain = _grain()
-    for file in write_sample("libero", folder, scale / 2).rglob("*.png"):
+    for file in write_sample("libero", folder, scale).rglob("*.png"):
         _enlarge(file, (448, 448), grain)
+
+
+def write_robot(folder: Path, scale: float) -> None:
+    """40 episodes of 100 frames, as video from two cameras of 256 x 256."""
+    from datamodules.robot.writer import Recording, write_dataset
+
+    rng = np.random.default_rng(0)
+
+    def episode(number: int) -> Recording:
+        views = {}
+        for camera in ("top", "wrist"):
+            scene = cv2.resize(rng.integers(256, size=(16, 24, 3), dtype=np.uint8), (356, 256))
+            views[f"observation.images.{camera}"] = [scene[:, t : t + 256].copy() for t in range(100)]
+        return Recording(f"task {number % 2}", rng.normal(size=(100, 8)), rng.normal(size=(100, 8)), views)
+
+    write_dataset(folder, map(episode, range(max(6, round(40 * scale)))), [f"joint{n}" for n in range(8)], 20)
 
 
 def write_multiview(folder: Path, scale: float) -> None:
@@ -81,14 +97,21 @@ def write_ugc(folder: Path, scale: float) -> None:
 class Workload:
     source: str
     write: Callable[[Path, float], None]
-    batch_size: int
+    batch_sizes: tuple[int, int, int]
+    """Small, usual and large."""
     options: dict[str, Any] = field(default_factory=dict)
+    most_peer_rows: int | None = None
+    """Where rows overlap, the peers' store holds only so many of them, which can only help the peers."""
+
+    @property
+    def batch_size(self) -> int:
+        return self.batch_sizes[1]
 
     def folder(self, root: Path, scale: float) -> Path:
         """The data, written if this is its first use."""
         folder = root / f"{self.source}-x{scale:g}"
         if not folder.exists():
-            shutil.rmtree(draft := root / "draft", ignore_errors=True)
+            shutil.rmtree(draft := root / f"{folder.name}-draft", ignore_errors=True)
             self.write(draft, scale)
             draft.rename(folder)
         return folder
@@ -98,11 +121,13 @@ class Workload:
         return getattr(datamodules, SOURCES[self.source])(folder, **arguments)
 
 
+CLIPS = {"frame_stride": 2, "clip_depth": 5.0, "clips_per_scene": 8}
 WORKLOADS = {
-    "drop7": Workload("drop7", write_drop7, 1024),
-    "decisions": Workload("decisions", write_decisions, 32, {"tokenizer": ENCODER}),
-    "libero": Workload("libero", write_libero, 32),
-    "multiview": Workload("multiview", write_multiview, 2, {"frame_stride": 2, "clip_depth": 5.0}),
-    "ugc": Workload("ugc", write_ugc, 32),
-    "ugc-packed": Workload("ugc", write_ugc, 32, {"packed": True}),
+    "drop7": Workload("drop7", write_drop7, (256, 1024, 4096)),
+    "decisions": Workload("decisions", write_decisions, (8, 32, 256), {"tokenizer": ENCODER}),
+    "libero": Workload("libero", write_libero, (8, 32, 128)),
+    "robot": Workload("robot", write_robot, (8, 32, 128), {"windows": {"action": list(range(16))}}),
+    "multiview": Workload("multiview", write_multiview, (1, 2, 4), CLIPS, most_peer_rows=32),
+    "ugc": Workload("ugc", write_ugc, (8, 32, 128)),
+    "ugc-packed": Workload("ugc", write_ugc, (8, 32, 128), {"packed": True}),
 }

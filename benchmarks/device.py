@@ -29,7 +29,7 @@ def run_way(way: str, name: str, folder: str, device: str) -> float:
 def run(names: list[str], root: Path, scale: float, rounds: int, device: str) -> str:
     rows = []
     for name in names:
-        folder, _ = isolated(prepare, name, root, scale)
+        folder = isolated(prepare, name, root, scale)
         runs = [[isolated(run_way, way, name, folder, device) for way in WAYS] for _ in range(rounds)]
         rows.append([name, *(short(median(way)) for way in zip(*runs, strict=True))])
     return table(

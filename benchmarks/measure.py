@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+LEAST_BATCHES = 8
 
 
 def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -26,19 +28,22 @@ def seconds(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def forever(loader: Iterable[Any]) -> Iterator[Any]:
+def forever(loader: Iterable[Any]) -> Generator[Any, None, None]:
     while True:
         yield from loader
 
 
 def rows_per_second(batches: Iterator[Any], duration: float = 1.5, settle: Callable[[], None] = lambda: None) -> float:
-    """The rate after the first batch and a warm-up of the same length. `settle` waits for a device."""
+    """The rate after the first batch and a warm-up of the same length. `settle` waits for a device.
+
+    Both last for more batches than any loader reads ahead, so that none is credited with work done before.
+    """
     next(batches)
     for _ in range(2):
-        rows, start = 0, time.perf_counter()
-        while time.perf_counter() - start < duration:
+        count, rows, start = 0, 0, time.perf_counter()
+        while time.perf_counter() - start < duration or count < LEAST_BATCHES:
             batch = next(batches)  # held while the next is made, as in any `for` loop
-            rows += len(batch["index"])
+            count, rows = count + 1, rows + len(batch["index"])
         settle()
     return rows / (time.perf_counter() - start)
 

@@ -27,11 +27,16 @@ class Batches:
     store: Store
     size: int
 
+    def __post_init__(self) -> None:
+        self.text_keys = [key for key in self.store.forms if key.endswith(":text")]
+
     def __len__(self) -> int:
         return len(self.store)
 
     def collate(self, columns: Columns, **options: Any) -> Columns:
         batch = getattr(tuned if self.is_tuned else usual, self.workload.replace("-", "_"))(columns, **options)
+        for key in self.text_keys:
+            batch[key.removesuffix(":text")] = [self.store.texts[number] for number in batch.pop(key).tolist()]
         return {key: torch.from_numpy(x) if isinstance(x, np.ndarray) else x for key, x in batch.items()}
 
     def __getitem__(self, rows: np.ndarray) -> Columns:

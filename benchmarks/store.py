@@ -1,38 +1,65 @@
 """The storage that peers are given: every training row already tokenized and windowed, in mapped arrays."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
+from torch.utils.data import default_collate
+
+from datamodules import Context
+from transforms import IMAGENET_MEAN, IMAGENET_STD, Camera
 
 Columns = dict[str, Any]
 MASKS = {"input_ids": "attention_mask", "posts": "post_mask", "regions": "image_mask"}
-RAGGED = {*MASKS, "rgb_png", "depth_png"}
+DEPTH_UNIT = 0.001
 
 
-def _compact(source: Any, rows: np.ndarray, png: bool) -> Columns:
-    """Our collator's output as plain arrays, with a list of unpadded rows for what is ragged."""
-    from datamodules import Context
-    from transforms import Camera
+def is_picture(key: str) -> bool:
+    return key in ("rgb", "depth") or key.startswith("observation.images.")
 
-    columns: Columns = {"index": rows}
-    for key, value in source.by_row().read(rows, Context("val", 0, 0, rows)).items():
+
+def is_ragged(key: str) -> bool:
+    return key in MASKS or key.endswith(":png")
+
+
+def _as_stored(key: str, pictures: np.ndarray, standardised: bool) -> np.ndarray:
+    """Finished pictures as the integers that they were made from."""
+    if key == "depth":
+        return np.rint(pictures / DEPTH_UNIT).astype(np.uint16)
+    if standardised:
+        pictures = pictures * np.array(IMAGENET_STD)[:, None, None] + np.array(IMAGENET_MEAN)[:, None, None]
+    return np.rint(255 * pictures).astype(np.uint8)
+
+
+def _columns(module: Any, places: range, png: bool, texts: dict[str, int]) -> Columns:
+    """Some training rows as plain arrays, with a list of unpadded rows for what is ragged.
+
+    They are made from our own finished batch, so the peers have everything but the bulk conversion done for them.
+    Text becomes its number in `texts`.
+    """
+    if module.source.group_name == "gameSeed":
+        rows = module.indices("train")[places.start : places.stop]
+        return {"index": rows, **module.source.read(rows, Context("val", 0, 0, rows))}
+    batch, columns = default_collate(module.dataset("train").__getitems__(list(places))), {}
+    for key, value in batch.items():
         if isinstance(value, Camera):
-            columns |= {f"{key}.K": value.K.numpy(), f"{key}.Tcw": value.Tcw.numpy()}
+            columns |= {f"{key}.K": value[...].K.numpy(), f"{key}.Tcw": value[...].Tcw.numpy()}
         elif isinstance(value, list):
-            frames = np.concatenate([block.numpy() for block in value])
-            leading = (-1, 1) if len(frames) > len(rows) else ()  # the clips have one camera
-            columns[key] = frames.reshape(len(rows), *leading, *frames.shape[1:])
-            if png:
-                clips = columns.pop(key)
-                tall = np.moveaxis(clips, -3, -1).reshape(len(rows), -1, frames.shape[-1], frames.shape[1])
-                columns[f"{key}_png"] = [cv2.imencode(".png", image)[1].ravel() for image in tall]
-                columns[f"{key}_shape"] = np.array([clips.shape[1:]] * len(rows))
-        elif not key.startswith("depth_"):
-            columns[key] = np.asarray(value)
+            columns[f"{key}:text"] = np.array([texts.setdefault(text, len(texts)) for text in value])
+        elif not is_picture(key):
+            columns[key] = value.numpy()
+        else:
+            stored = _as_stored(key, value.numpy(), standardised="world_to_camera" in batch)
+            if png:  # the frames of a row make one tall image
+                tall = np.moveaxis(stored, -3, -1).reshape(len(stored), -1, stored.shape[-1], stored.shape[-3])
+                columns[f"{key}:png"] = [cv2.imencode(".png", image)[1].ravel() for image in tall]
+                columns[f"{key}:shape"] = np.array([stored.shape[1:]] * len(stored))
+            else:
+                columns[key] = stored
     for key in MASKS.keys() & columns.keys():
         columns[key] = [row[mask > 0] for row, mask in zip(columns[key], columns.pop(MASKS[key]), strict=True)]
     return columns
@@ -47,23 +74,28 @@ class Store:
             key: np.asarray(np.memmap(folder / f"{key}.bin", dtype, "r")).reshape(-1, *shape)
             for key, (dtype, shape) in self.forms.items()
         }
-        self.offsets = {key: np.load(folder / f"{key}.npy") for key in RAGGED & self.forms.keys()}
+        self.offsets = {key: np.load(folder / f"{key}.npy") for key in self.forms if is_ragged(key)}
+        self.texts = json.loads((folder / "texts.json").read_text())
 
     @classmethod
-    def write(cls, folder: Path, module: Any, png: bool) -> "Store":
+    def write(cls, folder: Path, module: Any, png: bool, most_rows: int | None = None) -> "Store":
         """Frames are kept as PNG, as they come, or else decoded."""
         folder.mkdir(exist_ok=True)
-        rows, forms, lengths = module.indices("train"), {}, {key: [0] for key in RAGGED}
-        for start in range(0, len(rows), module.batch_size):
-            for key, value in _compact(module.source, rows[start : start + module.batch_size], png).items():
-                if key in RAGGED:
+        places, forms, texts = range(len(module.indices("train")))[:most_rows], {}, {}
+        lengths: defaultdict[str, list[int]] = defaultdict(lambda: [0])
+        step = max(module.batch_size, len(places) // 256)
+        for start in places[::step]:
+            for key, value in _columns(module, places[start : start + step], png, texts).items():
+                if is_ragged(key):
                     lengths[key] += map(len, value)
                     value = np.concatenate(value)
+                if forms.setdefault(key, form := (value.dtype.str, value.shape[1:])) != form:
+                    raise ValueError(f"The rows of {key} differ in shape, so the store cannot hold them.")
                 with (folder / f"{key}.bin").open("ab" if start else "wb") as out:
                     value.tofile(out)
-                forms[key] = value.dtype.str, value.shape[1:]
-        for key in RAGGED & forms.keys():
-            np.save(folder / f"{key}.npy", np.cumsum(lengths[key]))
+        for key, counts in lengths.items():
+            np.save(folder / f"{key}.npy", np.cumsum(counts))
+        (folder / "texts.json").write_text(json.dumps(list(texts)))
         (folder / "forms.json").write_text(json.dumps(forms))
         return cls(folder)
 

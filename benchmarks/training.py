@@ -14,16 +14,17 @@ from benchmarks.throughput import peer_batches, prepare
 from datamodules.core.threads import cores
 
 WARM_UP = 6
-STEPS = {"drop7": 48, "decisions": 24, "libero": 60, "multiview": 16, "ugc": 240}
+STEPS = {"drop7": 48, "decisions": 24, "libero": 60, "robot": 30, "multiview": 16, "ugc": 240}
 
 
 def _model(source: str) -> Any:
-    from train import decisions, drop7, libero, multiview, ugc
+    from train import decisions, drop7, libero, multiview, robot, ugc
 
     models = {
         "drop7": lambda: drop7.Drop7Model(32, 2),
         "decisions": decisions.DecisionsModel,
         "libero": libero.LiberoModel,
+        "robot": robot.RobotModel,
         "multiview": multiview.MultiViewModel,
         "ugc": ugc.UGCModel,
     }
@@ -52,7 +53,7 @@ def run_fit(name: str, folder: str, stock: bool, workers: int | None) -> list[fl
 def run(names: list[str], root: Path, scale: float, rounds: int) -> str:
     rows, ways = [], [(False, None), (False, 0), (True, 0), (True, cores())]
     for name in names:
-        folder, _ = isolated(prepare, name, root, scale)
+        folder = isolated(prepare, name, root, scale)
         runs = [[isolated(run_fit, name, folder, *way) for way in ways] for _ in range(rounds)]
         (wait, step), alone, *stock = np.median(runs, 0)
         ratio = (wait + step) / min(map(sum, stock))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.store import Columns
+from benchmarks.store import DEPTH_UNIT, Columns, is_picture
 from datamodules.drop7.planes import RECORD
 from transforms import IMAGENET_MEAN, IMAGENET_STD, Camera
 
@@ -76,6 +76,10 @@ def libero(columns: Columns) -> Columns:
     return columns | {"rgb": _floats(columns["rgb"], SCALE, SHIFT)}
 
 
+def robot(columns: Columns) -> Columns:
+    return columns | {key: _floats(rows, np.float32(1 / 255)) for key, rows in columns.items() if is_picture(key)}
+
+
 def with_cameras(columns: Columns) -> Columns:
     for name in ("cams", "cams_orig"):
         K, poses = (torch.from_numpy(columns.pop(f"{name}.{part}")) for part in ("K", "Tcw"))
@@ -84,7 +88,10 @@ def with_cameras(columns: Columns) -> Columns:
 
 
 def multiview(columns: Columns) -> Columns:
-    rgb, depth = _floats(columns["rgb"], np.float32(1 / 255)), _floats(columns["depth"], np.float32(0.001), limit=5)
+    rgb, depth = (
+        _floats(columns["rgb"], np.float32(1 / 255)),
+        _floats(columns["depth"], np.float32(DEPTH_UNIT), limit=5),
+    )
     return with_cameras(columns | {"rgb": rgb, "depth": depth})
 
 

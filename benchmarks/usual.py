@@ -7,7 +7,7 @@ from torch.nn.functional import one_hot, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks import tuned
-from benchmarks.store import Columns
+from benchmarks.store import DEPTH_UNIT, Columns
 from transforms import IMAGENET_MEAN, IMAGENET_STD
 
 MEAN, STD = (torch.tensor(values)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_STD))
@@ -34,8 +34,8 @@ def decisions(columns: Columns) -> Columns:
 
 def _decode(columns: Columns, key: str) -> list[torch.Tensor]:
     """Each row's frames are one tall PNG."""
-    images = [cv2.imdecode(content, cv2.IMREAD_UNCHANGED) for content in columns.pop(f"{key}_png")]
-    *leading, channels, height, width = columns.pop(f"{key}_shape")[0]
+    images = [cv2.imdecode(content, cv2.IMREAD_UNCHANGED) for content in columns.pop(f"{key}:png")]
+    *leading, channels, height, width = columns.pop(f"{key}:shape")[0]
     return [torch.from_numpy(x.reshape(*leading, height, width, channels)).movedim(-1, -3).float() for x in images]
 
 
@@ -44,9 +44,15 @@ def libero(columns: Columns) -> Columns:
     return columns | {"rgb": rgb}
 
 
+def robot(columns: Columns) -> Columns:
+    for key in [key.removesuffix(":png") for key in columns if key.endswith(":png")]:
+        columns[key] = torch.stack([(image / 255).contiguous() for image in _decode(columns, key)])
+    return columns
+
+
 def multiview(columns: Columns) -> Columns:
     rgb = torch.stack([(clip / 255).contiguous() for clip in _decode(columns, "rgb")])
-    depth = torch.stack([(clip * 0.001).clamp(max=5) for clip in _decode(columns, "depth")])
+    depth = torch.stack([(clip * DEPTH_UNIT).clamp(max=5) for clip in _decode(columns, "depth")])
     return tuned.with_cameras(columns | {"rgb": rgb, "depth": depth})
 
 
