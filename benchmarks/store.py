@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from torch.utils.data import default_collate
 
-from datamodules import Context
+from datamodules import Context, Drop7DataModule
 from transforms import IMAGENET_MEAN, IMAGENET_STD, Camera
 
 Columns = dict[str, Any]
@@ -41,7 +41,7 @@ def _columns(module: Any, places: range, png: bool, texts: dict[str, int]) -> Co
     They are made from our own finished batch, so the peers have everything but the bulk conversion done for them.
     Text becomes its number in `texts`.
     """
-    if module.source.group_name == "gameSeed":
+    if isinstance(module, Drop7DataModule):
         rows = module.indices("train")[places.start : places.stop]
         return {"index": rows, **module.source.read(rows, Context("val", 0, 0, rows))}
     batch, columns = default_collate(module.dataset("train").__getitems__(list(places))), {}
