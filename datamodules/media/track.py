@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from datamodules.core.errors import DataError, Problems, reading
-from datamodules.core.storage.digests import code_digest
+from datamodules.core.storage.code import code_digest
 from datamodules.media.pixels import Size, resize, to_planes
 
 __all__ = ["Blank", "Derived", "Size", "Track", "resize"]

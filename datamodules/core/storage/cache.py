@@ -1,48 +1,66 @@
-"""Work done once, kept as mapped arrays.
+"""Work done once, kept in a folder.
 
-An entry is a folder named after a digest of its inputs and settings, so a changed input simply finds
-no entry. It is built under a lock in a folder of another name and renamed when whole. Its manifest
-holds the size and times of each array file, and an entry that no longer matches is built again.
+An entry is named after a digest of its inputs and settings, so a changed input simply finds no entry. There are three
+kinds: arrays (`arrays.py`), copies of remote files (`remote.py`) and decoded frames (`media/frame_cache.py`).
 """
 
 import errno
-import json
+import gc
 import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import platformdirs
-import xxhash
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from tqdm import tqdm
 
-from datamodules.core.errors import DataError, reading
+from datamodules.core.errors import DataError
+from datamodules.core.storage.arrays import (
+    MAX_MEMORY_BYTES,
+    Arrays,
+    Chunks,
+    join_in_memory,
+    open_entry,
+    read_manifest,
+    write_entry,
+)
+from datamodules.core.storage.code import code_digest, is_ours
+from datamodules.core.storage.digests import digest, stamp_files
+from datamodules.core.storage.space import Space, unused_names
 
-SPARE_BYTES = 64 << 20
-MANIFEST = "manifest.json"
-_ENTRY = re.compile(r"[\w-]+-[0-9a-f]{32}(\.draft)?")
+__all__ = ["Arrays", "Cache", "byte_count", "default_folder", "digest", "progress"]
 
-Arrays = dict[str, np.ndarray]
+LABEL_BYTES = 512
+"""An entry that is one file starts with its owner, padded with zeros to this length."""
+
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgtp])(i?))?b?", re.IGNORECASE)
 
 
 def default_folder() -> Path:
-    return Path(os.environ.get("DATAMODULES_CACHE") or platformdirs.user_cache_dir("datamodules"))
+    return Path(os.environ.get("DATAMODULES_CACHE") or platformdirs.user_cache_dir("datamodules")).expanduser()
 
 
-def byte_count(name: str, value: int | str) -> int:
-    """Checks an argument that is a number of bytes, or text such as `"50GB"`."""
-    return int(value)
-
-
-def digest(*parts: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
+def byte_count(name: str, value: float | str) -> int:
+    """Checks an argument that is a number of bytes, or text such as `"50GB"` or `"1.5 TiB"`."""
+    number: Any = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            number = float(value)
+        if match := _SIZE.fullmatch(value.strip()):
+            digits, prefix, binary = match.groups("")
+            number = float(digits) * (1024 if binary else 1000) ** " kmgtp".index(prefix.lower())
+    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < float("inf"):
+        raise ValueError(f'{name} must be a number of bytes, or text such as "50GB", not {value!r}.')
+    return round(number)
 
 
 def progress(what: str, total: int, unit: str) -> tqdm:
@@ -58,23 +76,6 @@ def progress(what: str, total: int, unit: str) -> tqdm:
     )
 
 
-def _stamp(file: str | Path) -> list[int]:
-    """The change time is included because, unlike the modification time, no tool can put it back."""
-    status = os.stat(file)  # noqa: PTH116 (there can be a million files)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _stamp_all(files: Iterable[str | Path]) -> str:
-    state = xxhash.xxh3_128()
-    try:
-        for file in files:
-            state.update(f"{file!s} {_stamp(file)}".encode(errors="surrogateescape"))
-    except OSError as error:
-        with reading(error.filename, "a file"):
-            raise
-    return state.hexdigest()
-
-
 @dataclass(frozen=True)
 class Cache:
     """The entries under `folder`. `owner` names the data, so that a new entry can replace its forerunner."""
@@ -84,122 +85,150 @@ class Cache:
     limit: int | None = None
     """The most bytes that the folder may hold. Unset, it is a safe share of the disk."""
     code: str = ""
-    """A digest of the code and the arguments that made this data, for entries that name no `settings`."""
+    """A digest of the user's DataModule class and of its own arguments. It is part of the key of all arrays."""
+
+    def __cache_key__(self) -> None:
+        """Where results are kept does not change them."""
+
+    def space(self) -> Space:
+        """A new user of the folder, whose entries stay for as long as it lives."""
+        return Space(self.folder, self.owner, self.limit)
 
     def arrays(
         self,
         kind: str,
         files: Iterable[str | Path],
-        build: Callable[[], Iterable[Mapping[str, np.ndarray]]],
+        build: Callable[[], Chunks],
         settings: Any = None,
         size: int = 0,
         layout: Any = None,
     ) -> Arrays:
-        """Read-only mapped arrays, built now unless an entry for the same files and settings exists.
+        """Read-only mapped arrays, built now unless an entry for the same files, code and settings exists.
+
+        The code is that of `build`, with the functions and values that it refers to, and that of the DataModule, with
+        its own arguments. If the cache is full or read-only, the arrays are built in memory.
 
         Args:
-            kind: A short name for the entry.
-            files: Every file that `build` reads. It is iterated more than once.
+            kind: A short name for the entry, of letters, digits and hyphens.
+            files: Every file that `build` reads.
             build: Yields chunks of arrays by name. Chunks of one name are joined along their first axis.
-            settings: Every choice of the user that affects the result, as JSON.
-            size: About how many bytes the entry needs. Without that much room this raises `OSError`.
-            layout: Anything else that affects the result and follows from the data.
+            settings: Anything else that affects the result, such as an environment variable, as JSON.
+            size: About how many bytes the entry needs. If neither disk nor memory could hold it, this raises `OSError`.
+            layout: The version of the arrays' layout. An entry of another version is replaced.
         """
-        stamp = _stamp_all(files)
-        entry = self.folder / f"{kind}-{digest(stamp, settings, layout)}"
-        if (arrays := _open(entry)) is not None:
-            return arrays
-        with self.lock(entry.name):
-            if (arrays := _open(entry)) is not None:
-                return arrays
-            lineage, draft = digest(kind, self.owner, settings), entry.with_suffix(".draft")
-            self._remove(other for other in self.entries() if other["lineage"] == lineage or other["draft"])
-            for leftover in (entry, draft):
-                shutil.rmtree(leftover, ignore_errors=True)
-            if (free := shutil.disk_usage(self.folder).free) < size + SPARE_BYTES:
-                raise OSError(
-                    errno.ENOSPC,
-                    f"{self.folder}: the {kind} cache needs {(size + SPARE_BYTES) / 1e6:,.0f} MB and "
-                    f"{free / 1e6:,.0f} MB are free. Make room, or pass another cache_dir",
-                )
-            try:
-                content = {"owner": self.owner, "lineage": lineage, "arrays": _write(draft, build())}
-                if _stamp_all(files) != stamp:
-                    raise DataError(f"{self.owner}: a file changed while it was being read. Try again.")
-                (draft / MANIFEST).write_text(json.dumps({"content": content, "digest": digest(content)}))
-                draft.rename(entry)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-            return _map(entry, content["arrays"])  # type: ignore[arg-type]
+        files = list(files)
+        version, space = stamp_files(files), self.space()
+        family = self._family(kind, settings, "" if is_ours(build) else code_digest(build))
+        name = f"{family}.{digest(version, layout)[:16]}"
 
-    def lock(self, name: str, timeout: float = -1) -> FileLock:
+        def checked_build() -> Iterator[Mapping[str, np.ndarray]]:
+            yield from build()
+            if stamp_files(files) != version:
+                raise DataError(f"{self.owner}: a file changed while it was being read. Try again.")
+
+        arrays = open_entry(space, name)
+        failure: OSError | None = None
+        try:
+            if arrays is None:
+                with self.lock(family):
+                    if (arrays := open_entry(space, name)) is None:
+                        self._remove_forerunners(space, family, name)
+                        self._check_disk(kind, size)
+                        write_entry(space, name, checked_build())
+                        arrays = open_entry(space, name)
+            elif self.limit is not None:
+                space.trim()
+        except OSError as error:
+            if error.errno == errno.ENOSPC and size > MAX_MEMORY_BYTES:
+                raise
+            failure = error
+        if arrays is None:
+            arrays = join_in_memory(checked_build(), self.folder)  # an error of `build` itself comes again here
+            space.report(failure)
+        return arrays
+
+    def load(self, kind: str, settings: Any = None) -> Arrays | None:
+        """The arrays that `store` was last given for this data, `kind` and `settings`. The caller checks their age."""
+        space, family = self.space(), self._family(kind, settings, "stored")
+        names = [name for name in space.names() if name.startswith(family) and not name.endswith(".draft")]
+        return open_entry(space, names[-1]) if names else None
+
+    def store(self, kind: str, settings: Any, arrays: Mapping[str, np.ndarray]) -> None:
+        """Keeps arrays for `load` in place of earlier ones, unless the cache is full or read-only."""
+        space, family = self.space(), self._family(kind, settings, "stored")
+        name = f"{family}.{time.time_ns():016x}"
+        try:
+            with self.lock(family):
+                self._remove_forerunners(space, family, name)
+                write_entry(space, name, [arrays])
+        except OSError as error:
+            space.report(error)
+
+    def _family(self, kind: str, settings: Any, code: str) -> str:
+        """The start of the names of entries that differ only in the version of their files."""
+        if not re.fullmatch(r"[\w-]+", kind):
+            raise ValueError(f"kind must consist of letters, digits and hyphens, not {kind!r}.")
+        return f"{kind}-{digest(self.owner, code_digest(settings), self.code, code)}"
+
+    @staticmethod
+    def _remove_forerunners(space: Space, family: str, name: str) -> None:
+        """Also removes what killed builds have left."""
+        old = [other for other in space.names() if other.startswith(family) or other.endswith(".draft")]
+        space.remove([other for other in old if other != name], superseded=True)
+
+    def _check_disk(self, kind: str, size: int) -> None:
+        if (free := shutil.disk_usage(self.folder).free) < size:
+            raise OSError(
+                errno.ENOSPC,
+                f"{self.folder}: the {kind} cache needs {size / 1e6:,.0f} MB and {free / 1e6:,.0f} MB are free. "
+                "Make room, or pass another cache_dir",
+            )
+
+    def lock(self, name: str) -> FileLock:
         """A lock between processes, which the system frees if its holder dies."""
-        (self.folder / "locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.folder / "locks" / f"{name}.lock", timeout=timeout)
+        self.space().make_folder()
+        (self.folder / "locks").mkdir(exist_ok=True)
+        return FileLock(self.folder / "locks" / f"{name}.lock")
 
     def entries(self) -> Iterator[dict[str, Any]]:
-        """Name, owner and size of each entry. Whatever else lies in the folder is not ours."""
-        for entry in sorted(self.folder.glob("*")):
-            if _ENTRY.fullmatch(entry.name) and entry.is_dir():
-                content = _manifest(entry) or {"owner": "(unfinished or damaged)", "lineage": None}
-                with suppress(FileNotFoundError):  # another process has just renamed or removed it
-                    size = sum(file.stat().st_size for file in entry.iterdir())
-                    yield content | {"name": entry.name, "draft": entry.suffix == ".draft", "bytes": size}
+        """The `name`, `kind`, `owner` and `bytes` of each entry, and whether it is a `draft` or `in_use`."""
+        space = self.space()
+        entries = space.entries()
+        unused = names = {entry.name for entry in entries}
+        if entries:
+            with suppress(OSError), space.locked():
+                unused = set(unused_names(names, space.uses()))
+        for name, _, filled, _ in entries:
+            yield {
+                "name": name,
+                "kind": name.rpartition("-")[0],
+                "owner": self._owner_of(self.folder / name),
+                "bytes": filled,
+                "draft": name.endswith(".draft"),
+                "in_use": name not in unused,
+            }
+
+    @staticmethod
+    def _owner_of(entry: Path) -> str:
+        if content := read_manifest(entry):
+            return content["owner"]
+        with suppress(OSError), (entry / "owner" if entry.is_dir() else entry).open("rb") as stream:
+            return os.fsdecode(stream.read(LABEL_BYTES).partition(b"\0")[0])
+        return "(unfinished or damaged)"
+
+    def summary(self) -> list[dict[str, Any]]:
+        """For each `owner` and `kind`: the number of `entries`, their `bytes`, and whether any is `in_use`."""
+        rows: dict[tuple[str, str], dict[str, Any]] = {}
+        for entry in self.entries():
+            empty = {"owner": entry["owner"], "kind": entry["kind"], "entries": 0, "bytes": 0, "in_use": False}
+            row = rows.setdefault((entry["owner"], entry["kind"]), empty)
+            row["entries"] += 1
+            row["bytes"] += entry["bytes"]
+            row["in_use"] |= entry["in_use"]
+        return [rows[key] for key in sorted(rows)]
 
     def clear(self) -> int:
-        """Removes every entry that is not being built. Returns the bytes freed."""
-        return self._remove(self.entries())
-
-    def _remove(self, entries: Iterable[dict[str, Any]]) -> int:
-        freed = 0
-        for entry in list(entries):
-            with suppress(Timeout), self.lock(Path(entry["name"]).stem, timeout=0):
-                shutil.rmtree(self.folder / entry["name"], ignore_errors=True)
-                freed += entry["bytes"]
-        return freed
-
-
-def _write(draft: Path, chunks: Iterable[Mapping[str, np.ndarray]]) -> dict[str, Any]:
-    draft.mkdir()
-    specs: dict[str, Any] = {}
-    streams: dict[str, BinaryIO] = {}
-    with ExitStack() as stack:
-        for chunk in chunks:
-            for name, array in chunk.items():
-                form = {"dtype": array.dtype.str, "row": list(array.shape[1:])}
-                if name not in specs:
-                    specs[name] = form | {"rows": 0}
-                    streams[name] = stack.enter_context((draft / f"{name}.bin").open("wb"))
-                if array.dtype.hasobject or any(specs[name][key] != form[key] for key in form):
-                    raise TypeError(f"Chunks of {name!r} must share one plain dtype and row shape; got {form}.")
-                streams[name].write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-                specs[name]["rows"] += len(array)
-        for stream in streams.values():
-            stream.flush()
-            os.fsync(stream.fileno())
-    return {name: spec | {"stamp": _stamp(draft / f"{name}.bin")} for name, spec in specs.items()}
-
-
-def _manifest(entry: Path) -> dict[str, Any] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        manifest = json.loads((entry / MANIFEST).read_bytes())
-        if digest(manifest["content"]) == manifest["digest"]:
-            return manifest["content"]
-    return None
-
-
-def _open(entry: Path) -> Arrays | None:
-    if content := _manifest(entry):
-        with suppress(OSError, ValueError):
-            if all(_stamp(entry / f"{name}.bin") == spec["stamp"] for name, spec in content["arrays"].items()):
-                return _map(entry, content["arrays"])
-    return None
-
-
-def _map(entry: Path, specs: dict[str, Any]) -> Arrays:
-    arrays = {}
-    for name, spec in specs.items():
-        shape, dtype = (spec["rows"], *spec["row"]), spec["dtype"]
-        mapped = np.memmap(entry / f"{name}.bin", dtype, "r", shape=shape) if all(shape) else np.empty(shape, dtype)
-        arrays[name] = np.asarray(mapped)
-    return arrays
+        """Removes every entry that no process is using. Returns the bytes freed."""
+        gc.collect()  # a DataModule that has been dropped holds its entries until it is collected
+        space = self.space()
+        return space.remove(space.names())

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import torch
@@ -39,7 +39,8 @@ def libc() -> ctypes.CDLL:
 class _Mapping:
     """The base of arrays on a mapped file. Python's own `mmap` would hold a descriptor for as long as it lives."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, size: int, keep_alive: object) -> None:
+        self._keep_alive = keep_alive
         address = libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -47,9 +48,12 @@ class _Mapping:
         weakref.finalize(self, libc().munmap, address, size).atexit = False
 
 
-def map_bytes(descriptor: int, size: int) -> np.ndarray:
-    """The first `size` bytes of an open file, read-only. The file may be closed afterwards."""
-    return np.asarray(_Mapping(descriptor, size)) if size else np.empty(0, np.uint8)
+def map_bytes(descriptor: int, size: int, keep_alive: object = None) -> np.ndarray:
+    """The first `size` bytes of an open file, read-only. The file may be closed afterwards.
+
+    `keep_alive` lives as long as any array on the mapping.
+    """
+    return np.asarray(_Mapping(descriptor, size, keep_alive)) if size else np.empty(0, np.uint8)
 
 
 class Mapped:
@@ -64,10 +68,8 @@ class Mapped:
     """
 
     def __init__(
-        self, file: Path, dtype: Any, shape: Sequence[int] = (), offset: int = 0, fortran_order: bool = False
+        self, file: Path, dtype: DTypeLike, shape: Sequence[int], offset: int = 0, fortran_order: bool = False
     ) -> None:
-        if isinstance(dtype, np.memmap):
-            dtype, shape = dtype.dtype, dtype.shape
         self.file, self._name = file, os.fspath(file)
         with reading(file, "an array"), file.open("rb") as stream:
             self._status = os.fstat(stream.fileno())

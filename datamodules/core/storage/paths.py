@@ -2,7 +2,9 @@
 
 import glob
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,11 @@ from natsort import natsorted, ns
 from datamodules.core.errors import DataError, one_of
 from datamodules.core.sides import SPLITS
 from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.remote import copy_urls
+
+_URL = re.compile(r"([a-z][a-z0-9+.-]+::)*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_URL_AS_PATH = re.compile(r"[a-z][a-z0-9]+:/(?!/)")
+"""`pathlib` takes one of a URL's two slashes away."""
 
 PathLike = str | Path
 Paths = PathLike | Sequence[PathLike]
@@ -24,10 +31,22 @@ class Input(NamedTuple):
     split: str | None = None
 
 
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))
+
+
 def absolute(path: PathLike, name: str = "path") -> str:
+    """Checks an argument that is a local path, and makes it absolute. `path` itself may be a URL too."""
     if not isinstance(path, str | os.PathLike):
         raise ValueError(f"{name} must be a path, not {path!r}.")
-    return str(Path(path).expanduser().absolute())
+    text = os.fspath(path).removeprefix("file://")
+    if _URL_AS_PATH.match(text) and not Path(text).exists():
+        text = text.replace(":/", "://", 1)
+    if not is_url(text):
+        return str(Path(text).expanduser().absolute())
+    if name != "path":
+        raise ValueError(f"{name} must be a local path, not the URL {text!r}.")
+    return text
 
 
 def check_path(path: PathArgument) -> list[str] | dict[str, list[str]]:
@@ -50,22 +69,27 @@ def _as_list(paths: Paths) -> list[str]:
 def find_inputs(
     path: list[str] | dict[str, list[str]], find: Callable[[Path], list[Path]], cache: Cache
 ) -> list[Input]:
-    """Expands globs, then lets `find` look into each match. Within a split, an input counts once."""
+    """Copies URLs to the cache and expands globs, then lets `find` look into each match.
+
+    Within a split, an input counts once.
+    """
     given: Mapping[str | None, list[str]] = path if isinstance(path, dict) else {None: path}  # type: ignore[assignment]
     inputs: dict[tuple[Path, str | None], Input] = {}
+    urls = [pattern for patterns in given.values() for pattern in patterns if is_url(pattern)]
+    copies = copy_urls(urls, cache) if urls else {}
     for split, patterns in given.items():
         for pattern in patterns:
-            for found in _expand(pattern, find):
+            matches = in_order(copies[pattern] if pattern in copies else _expand(pattern))
+            for found in chain.from_iterable(map(find, matches)):
                 inputs.setdefault((found.resolve(), split), Input(found, split))
     return list(inputs.values())
 
 
-def _expand(pattern: str, find: Callable[[Path], list[Path]]) -> list[Path]:
+def _expand(pattern: str) -> list[Path]:
     names = [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    matches = in_order(map(Path, names))
-    if not matches:
+    if not names:
         raise DataError(f"{pattern}: no such file or folder.")
-    return [found for match in matches for found in find(match)]
+    return [Path(name) for name in names]
 
 
 def in_order(paths: Iterable[Path]) -> list[Path]:

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from datamodules import DataError
-from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.cache import Cache, byte_count
+from tests.core.storage.folders import disk_bytes
 
 
 class Job:
@@ -104,4 +105,72 @@ def test_clearing_removes_only_our_own_entries(job):
     job()
     (job.cache.folder / "notes").mkdir()
     assert job.cache.clear() > 0
-    assert sorted(path.name for path in job.cache.folder.iterdir()) == ["locks", "notes"]
+    assert not list(job.cache.entries())
+    assert (job.cache.folder / "notes").is_dir()
+
+
+def test_arrays_that_are_in_use_are_neither_replaced_nor_cleared(job):
+    """Two nodes with their own copies of the data under one path, and one cache folder, look like this."""
+    in_use = job.cache.arrays("test", [job.file], job.build)["bytes"][1:]
+    job.file.write_bytes(b"other")
+    job()
+    assert sorted(entry["in_use"] for entry in job.cache.entries()) == [False, True]
+    job.cache.clear()
+    assert [(row["owner"], row["kind"], row["entries"]) for row in job.cache.summary()] == [("mine", "test", 1)]
+    del in_use
+    job.cache.clear()
+    assert not job.cache.summary()
+
+
+def test_many_entries_hold_one_descriptor(job):
+    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    kept = [job.cache.arrays("test", [job.file], job.build, number) for number in range(20)]
+    assert len(os.listdir("/dev/fd")) <= before + 1 < before + len(kept)  # noqa: PTH208
+
+
+@pytest.mark.parametrize(("folder", "limit"), [("input/cache", None), ("cache", 0), ("cache", 100_000)])
+def test_arrays_that_the_cache_cannot_take_are_built_in_memory(job, tmp_path, caplog, folder, limit):
+    job.file.write_bytes(content := os.urandom(100_000))
+    job.cache = Cache(tmp_path / folder, "mine", limit)
+    assert job() == job() == 2 * content
+    assert len(caplog.records) == 1
+    assert disk_bytes(job.cache.folder) <= (limit or 0)
+
+
+def test_the_entry_used_longest_ago_goes_first(job, tmp_path):
+    job.file.write_bytes(bytes(100_000))
+    job.cache = Cache(tmp_path / "cache", "mine", 800_000)
+    for settings in (1, 2, 3, 1, 4, 1, 3, 4):
+        job(settings=settings)
+        time.sleep(0.01)
+        assert disk_bytes(job.cache.folder) <= 800_000
+    assert job.builds == 4
+    job(settings=2)
+    assert job.builds == 5
+
+
+def test_stored_arrays_are_loaded_until_they_are_replaced(job, tmp_path):
+    assert job.cache.load("index") is None
+    for value in (1, 2):
+        job.cache.store("index", None, {"names": np.array(["a", "bc"]), "x": np.full((2, 3), value)})
+        assert {key: x.tolist() for key, x in job.cache.load("index").items()} == {
+            "names": ["a", "bc"],
+            "x": [[value] * 3] * 2,
+        }
+    assert len(list(job.cache.entries())) == 1
+    assert job.cache.load("index", "other") is Cache(job.cache.folder, "yours").load("index") is None
+    Cache(tmp_path / "input/cache").store("index", None, {"x": np.ones(2)})
+
+
+@pytest.mark.parametrize(
+    ("value", "count"),
+    [(0, 0), (5e9, 5 * 10**9), ("1e3", 1000), ("50GB", 50 * 10**9), (" 1.5 gib ", 3 << 29), ("2k", 2000), ("7 B", 7)],
+)
+def test_sizes(value, count):
+    assert byte_count("limit", value) == count
+
+
+@pytest.mark.parametrize("value", [-1, True, "", "GB", "5 apples", "-5GB", "nan", float("inf"), "1,5GB", [1]])
+def test_what_is_no_size_is_refused(value):
+    with pytest.raises(ValueError, match="limit must be a number of bytes"):
+        byte_count("limit", value)
