@@ -13,7 +13,7 @@ from datamodules import write_sample
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
-SCALES = {"drop7": 0.03, "decisions": 0.05, "libero": 0.2, "multiview": 0.4, "ugc": 0.05}
+SCALES = {"drop7": 0.03, "decisions": 0.05, "libero": 0.2, "robot": 0.2, "multiview": 0.4, "ugc": 0.05}
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck), max_examples=60
@@ -64,6 +64,7 @@ def arguments(sample, encoder_folder):
     extra = {
         "decisions": {"tokenizer": str(encoder_folder)},
         "libero": {"image_size": 24},
+        "robot": {"image_size": 16, "windows": {"action": [0, 1, 2]}, "normalize": "mean_std"},
         "multiview": {"num_frames": 5, "frame_stride": 2, "image_size": [12, 16]},
     }
     return lambda source: {"path": str(sample(source)), **extra.get(source, {})}

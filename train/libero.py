@@ -4,13 +4,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import adaptive_avg_pool2d, binary_cross_entropy_with_logits, interpolate
+from torch.nn.functional import binary_cross_entropy_with_logits, interpolate
 
 from datamodules.core.source import Batch
+from datamodules.tensors.devices import upload
 from datamodules.tensors.rotations import rotation_from_6d
 from datamodules.tensors.voxels import voxel_center
 from train.base import ReferenceModel, Values
 from train.command import script
+from train.vision import convolutions, shrink
 
 STEP = 0.05  # metres; the scale on which the gripper moves between targets
 HISTORY, SEEN_SIDE = 8, 112
@@ -34,10 +36,7 @@ class LiberoModel(ReferenceModel):
         """`grid` is taken from the DataModule, and then kept in checkpoints."""
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
-        layers: list[nn.Module] = []
-        for inputs, outputs in ((3, 16), (16, 32), (32, 32), (32, 32)):
-            layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(4, outputs), nn.ReLU()]
-        self.vision = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * (SEEN_SIDE // 16) ** 2, width))
+        self.vision = nn.Sequential(*convolutions(), nn.Flatten(), nn.Linear(32 * (SEEN_SIDE // 16) ** 2, width))
         self.motion = nn.Sequential(nn.Linear(3 * HISTORY + 3, width), nn.ReLU(), nn.Linear(width, width))
         self.cell, self.head = nn.GRUCell(6, width), nn.Linear(width, 3 + 3 + 1 + 6)
 
@@ -48,19 +47,20 @@ class LiberoModel(ReferenceModel):
     def _start(self, batch: Batch, place: Tensor) -> Tensor:
         moves = (batch["past_eef_world"] - batch["current_eef_world"][:, None]) / STEP
         history = interpolate(moves.mT, HISTORY, mode="linear", align_corners=True).flatten(1)
-        seen = self.vision(adaptive_avg_pool2d(batch["rgb"], SEEN_SIDE))
+        seen = self.vision(shrink(batch["rgb"], SEEN_SIDE))
         return (0.1 * seen + self.motion(torch.cat([history, place], 1))).tanh()
 
     def forward(self, batch: Batch) -> dict[str, Any]:
         grid, now = self.hparams["grid"], batch["current_eef_world"].float()
         low, high = batch["bounds"].float().unbind(1)
-        cell_size, middle = (high - low) / low.new_tensor(grid), (low + high) / 2
+        counts = upload(grid, low.device, low.dtype)
+        cell_size, middle = (high - low) / counts, (low + high) / 2
         state, previous, steps = self._start(batch, (now - middle) / (high - middle)), now, []
         for _ in range(batch["valid_mask"].shape[1]):
             state = self.cell(torch.cat([(previous - now) / STEP, (previous - middle) / (high - middle)], 1), state)
             move, spread, rest = self.head(state).float().split([3, 3, 7], 1)
             aim = (previous + STEP * move - low) / cell_size
-            chosen = aim.floor().clamp(min=0).minimum(low.new_tensor(grid) - 1)
+            chosen = aim.floor().clamp(min=0).minimum(counts - 1)
             previous = low + cell_size * (aim + (chosen + 0.5 - aim).detach())  # gradients pass the rounding
             steps.append((aim, 0.3 + spread.exp(), chosen.long(), rest))
         aim, spread, chosen, rest = (torch.stack(part, 1) for part in zip(*steps, strict=True))
@@ -71,7 +71,7 @@ class LiberoModel(ReferenceModel):
             "axis_logits": [-0.5 * (offset / spread[..., axis, None]) ** 2 for axis, offset in enumerate(offsets)],
             "voxel": (chosen[..., 0] * grid[1] + chosen[..., 1]) * grid[2] + chosen[..., 2],
             "gripper": rest[..., 0],
-            "rotation": 0.1 * rest[..., 1:] + rest.new_tensor(DOWNWARD),
+            "rotation": 0.1 * rest[..., 1:] + upload(DOWNWARD, rest.device, rest.dtype),
         }
 
     def _positions(self, batch: Batch, output: Values) -> Tensor:

@@ -12,6 +12,7 @@ DEMOS = {
     "drop7": "--model.width=32 --model.blocks=2 --data.batch_size=256 --trainer.max_epochs=4",
     "decisions": "--data.tokenizer=google/bert_uncased_L-2_H-128_A-2 --model.lr=5e-4 --trainer.max_epochs=5",
     "libero": "--data.image_size=112 --trainer.max_epochs=8",
+    "robot": "--trainer.max_epochs=10",
     "multiview": "--trainer.max_epochs=8",
     "ugc": "--trainer.max_epochs=8",
 }

@@ -11,6 +11,7 @@ SOURCES = {
     "drop7": "Drop7DataModule",
     "decisions": "DecisionsDataModule",
     "libero": "LiberoDataModule",
+    "robot": "RobotDataModule",
     "multiview": "MultiViewDataModule",
     "ugc": "UGCDataModule",
 }
@@ -20,7 +21,7 @@ def write_sample(source: str, folder: str | Path, scale: float = 1.0, seed: int 
     """Writes generated data into `folder` and returns it. If a file would be overwritten, writes nothing.
 
     Args:
-        source: drop7, decisions, libero, multiview or ugc.
+        source: drop7, decisions, libero, robot, multiview or ugc.
         folder: Made if absent. It is then a valid `path` for the source's DataModule.
         scale: The amount of data, where 1 is enough for the demo.
         seed: Another seed gives other data.

@@ -1,17 +1,20 @@
-"""Finds the demos of the chosen benchmark and tasks, in either format."""
+"""Finds and reads the demos of the chosen benchmark, in either format."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from datamodules.core.errors import DataError, Problems
+from datamodules.core.errors import DataError
+from datamodules.core.storage.cache import Cache
 from datamodules.core.storage.paths import Input, search
-from datamodules.libero import folders, hdf5
-from datamodules.libero.demo import Demo
+from datamodules.episodes.episode import Episode
+from datamodules.episodes.formats.hdf5 import is_hdf5
+from datamodules.episodes.formats.libero import folders, hdf5
+from datamodules.episodes.formats.libero.common import AGENT_VIEW, GRIPPER, POSITION, QUATERNION
+from datamodules.episodes.request import Request
+from datamodules.episodes.table import EpisodeTable, cached_table, read_table
+from datamodules.media.hdf5 import open_hdf5
 
-
-def _is_hdf5(path: Path) -> bool:
-    return path.suffix.lower() in hdf5.SUFFIXES and not path.is_dir()
+_REQUEST = Request(cameras=[AGENT_VIEW], keys=[POSITION, QUATERNION, GRIPPER])
 
 
 def find_demos(path: Path, benchmark: str) -> list[Path]:
@@ -19,9 +22,9 @@ def find_demos(path: Path, benchmark: str) -> list[Path]:
     if path.is_file():
         return [path]
     chosen, others = [], set()
-    for found in search(path.resolve(), lambda item: folders.is_demo(item) or _is_hdf5(item)):
-        suite = found.parent if _is_hdf5(found) else found.parent.parent
-        named = not _is_hdf5(found) or suite.name.startswith("libero_")
+    for found in search(path.resolve(), lambda item: folders.is_demo(item) or is_hdf5(item)):
+        suite = found.parent if is_hdf5(found) else found.parent.parent
+        named = not is_hdf5(found) or suite.name.startswith("libero_")
         if named and path.resolve() in suite.parents and suite.name != benchmark:
             others.add(suite.name)
         else:
@@ -32,37 +35,16 @@ def find_demos(path: Path, benchmark: str) -> list[Path]:
     return chosen
 
 
-def _tasks_of(inputs: Sequence[Input], problems: Problems) -> dict[int, tuple[str, int]]:
-    """The task of each readable input. Tasks that LIBERO does not list are numbered after the others."""
-    found: dict[int, tuple[str, int | None]] = {}
-    for origin, item in enumerate(inputs):
-        with problems.collect():
-            found[origin] = (folders if item.path.is_dir() else hdf5).task_of(item.path)
-    first = max((number for _, number in found.values() if number is not None), default=-1) + 1
-    unlisted = sorted({name for name, number in found.values() if number is None})
-    return {origin: (name, first + unlisted.index(name) if n is None else n) for origin, (name, n) in found.items()}
+def _read(path: Path) -> Iterator[Episode]:
+    if path.is_dir():
+        yield folders.read(path)
+        return
+    with open_hdf5(path, "a LIBERO HDF5 file") as content:
+        yield from hdf5.read(path, content, _REQUEST, with_camera=True)
 
 
-def read_demos(
-    inputs: Sequence[Input], tasks: Sequence[int | str] | None, max_demos: int | None
-) -> list[tuple[int, Demo]]:
-    """Each chosen demo, after the number of its input."""
-    demos: list[tuple[int, Demo]] = []
-    taken: Counter[tuple[str, str | None]] = Counter()
-    with Problems() as problems:
-        found = _tasks_of(inputs, problems)
-        for wanted in tasks or ():
-            if not any(wanted in task for task in found.values()):
-                present = ", ".join(f"{number} ({name})" for name, number in sorted(set(found.values()))[:10])
-                problems.add(f"{inputs[0].path.parent}: has no task {wanted!r}. There are: {present}.")
-        for origin, task in found.items():
-            path, split = inputs[origin]
-            taken[task[0], split] += 1
-            if tasks is not None and not any(wanted in task for wanted in tasks):
-                continue
-            with problems.collect():
-                if not path.is_dir():
-                    demos += [(origin, demo) for demo in hdf5.read_demos(path, task, max_demos)]
-                elif max_demos is None or taken[task[0], split] <= max_demos:
-                    demos.append((origin, folders.read_demo(path)))
-    return demos
+def read_demos(inputs: Sequence[Input], cache: Cache) -> EpisodeTable:
+    """Every demo, with its position, quaternion and gripper command, and the agent's view."""
+    if any(item.path.is_dir() for item in inputs):  # listing their frames is most of the work, cached or not
+        return read_table(inputs, _read)
+    return cached_table(inputs, _read, [str(item.path) for item in inputs], "libero", cache)

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Literal, Unpack
 
 import numpy as np
 
-from datamodules.core.errors import flag, image_size_of, listed, one_of, whole
+from datamodules.core.errors import flag, image_size_of, one_of, whole
 from datamodules.core.lightning.arguments import CommonArguments
 from datamodules.core.lightning.module import DataModule
 from datamodules.core.source import Batch
 from datamodules.core.storage.paths import Input, PathArgument
+from datamodules.episodes.tasks import check_tasks
 from datamodules.libero.discovery import find_demos
 from datamodules.libero.source import LiberoSource, Options
 
@@ -55,26 +56,25 @@ class LiberoDataModule(DataModule[LiberoSource]):
         Args:
             path: A folder at any level of `<benchmark>/task_<n>/demo_<n>`, or HDF5 files, or folders of them.
             benchmark: Which suite to read, where `path` holds suite folders.
-            tasks: Task numbers or names; all if unset.
+            tasks: Loads only these tasks, by number or name. It does not move the split.
             image_size: The side of the square image, or (H, W).
             n_past: Past positions, the present one included. They step by one frame.
             t_future: Future targets.
             frame_stride: Frames from one target to the next.
-            max_demos: Reads only the first so many demos of each task.
+            max_demos: Loads only the first so many demos of each task, and one of every split. It moves no demo.
             quat_order: How to read stored quaternions. robosuite writes `xyzw`.
             bounds: The low and the high corner of the voxel grid. Fitted on the training demos if unset.
             grid: Cells along x, y and z.
-            cache_frames: Whether to decode frames once into the cache, rather than at every read.
+            cache_frames: Whether frames are kept in the cache once they have been decoded.
             batch_size: Rows per process.
         """
         super().__init__(path, batch_size=batch_size, **common)
-        chosen = None if tasks is None else listed(tasks)
-        if chosen == [] or np.shape(grid) != (3,):
-            raise ValueError(f"tasks must name at least one task and grid three sizes, not {tasks!r} and {grid!r}.")
+        if np.shape(grid) != (3,):
+            raise ValueError(f"grid must be three sizes, not {grid!r}.")
         self.cache_frames = flag("cache_frames", cache_frames)
         self.options = Options(
             benchmark=benchmark,
-            tasks=chosen and [task if isinstance(task, str) else whole("a task", task, 0) for task in chosen],
+            tasks=check_tasks(tasks),
             max_demos=None if max_demos is None else whole("max_demos", max_demos, 1),
             size=image_size_of(image_size),
             n_past=whole("n_past", n_past, 1),
@@ -87,8 +87,8 @@ class LiberoDataModule(DataModule[LiberoSource]):
 
     @property
     def bounds(self) -> np.ndarray:
-        """The low and the high corner of the voxel grid, (2, 3)."""
-        return self.source.bounds.copy()
+        """The low and the high corner of the voxel grid, (2, 3). After `load_state_dict` it needs no data."""
+        return np.array(self.fitted["bounds"], np.float32)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -103,7 +103,7 @@ class LiberoDataModule(DataModule[LiberoSource]):
         return find_demos(path, self.options.benchmark)
 
     def open(self, inputs: list[Input]) -> LiberoSource:
-        return LiberoSource(inputs, self.options, self.cache if self.cache_frames else None)
+        return LiberoSource(inputs, self.options, self.cache, self.cache_frames)
 
     def draw(self, figure: "Figure", batch: Batch) -> None:
         from datamodules.libero.plot import draw

@@ -1,25 +1,31 @@
 """Frames with the past and the future path projected on them."""
 
+from textwrap import wrap
+
 import numpy as np
 from matplotlib.figure import Figure
 
+from datamodules.core.errors import printable
 from datamodules.core.source import Batch
-from datamodules.libero.demo import is_rigid
+from datamodules.libero.camera import is_rigid
 from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD
 
 
 def draw(figure: Figure, batch: Batch) -> None:
     count = min(len(batch["index"]), 4)
-    figure.set_size_inches(2.8 * count, 3.3)
+    figure.set_size_inches(2.8 * count, 3.9)
     for row, axes in enumerate(figure.subplots(1, count, squeeze=False)[0]):
         image = batch["rgb"][row].float().permute(1, 2, 0).numpy() * IMAGENET_STD + IMAGENET_MEAN
         height, width = image.shape[:2]
         axes.imshow(image.clip(0, 1), extent=(0, width, height, 0))
         axes.set(xlim=(0, width), ylim=(height, 0), xticks=[], yticks=[])
-        axes.set_title(f"task {batch['task_id'][row]}, demo {batch['demo_idx'][row]}, frame {batch['start_t'][row]}")
+        place = f"task {batch['task_id'][row]}, demo {batch['demo_idx'][row]}, frame {batch['start_t'][row]}"
+        axes.set_title("\n".join([*wrap(printable(batch["instruction"][row]), 40, max_lines=3), place]), fontsize=8)
         camera = batch["world_to_camera"][row].float().numpy()
         if is_rigid(camera):
-            axes.set_xlabel("no path: the camera has no intrinsics")
+            axes.set_xlabel(
+                f"no path: the {'camera has no intrinsics' if batch['camera_valid'][row] else 'file has no camera'}"
+            )
             continue
         paths = {
             "past": (batch["past_eef_world"][row][batch["past_mask"][row]], ".-", "#35c4f0"),

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from datamodules.libero.demo import projection
+from datamodules.episodes.formats.libero.common import projection
 
 TASKS, DEMOS_PER_TASK, SIDE = 2, 20, 96
 TABLE = 0.9  # height in metres

@@ -9,7 +9,10 @@ from scipy.spatial.transform import Rotation
 
 from datamodules import DataError, LiberoDataModule
 from datamodules.core.storage import cache
+from datamodules.libero import to_camera
+from datamodules.media.images import ImageFiles
 from datamodules.testing import DataModuleContract, assert_same
+from tests.devices import META, watch
 from transforms import IMAGENET_STD, rotation_from_6d, voxel_center
 
 GREY_LEVEL = 1 / 255 / min(IMAGENET_STD)
@@ -41,7 +44,7 @@ def demo(sample, tmp_path):
     return shutil.copytree(sample("libero") / name, tmp_path / name)
 
 
-@pytest.mark.parametrize(("folder", "size"), [("cache128", 128), ("cache128", 200), ("cache448", 100)])
+@pytest.mark.parametrize(("folder", "size"), [("cache128", 128), ("cache128", 200), ("cache448", 448)])
 def test_real_windows_equal_the_reference_where_it_is_right(real, reference, folder, size):
     oracle = reference("libero").VolumeWindowDataset(real / "libero" / folder, image_size=size, max_demos=1)
     expected = torch.utils.data.default_collate(
@@ -49,9 +52,16 @@ def test_real_windows_equal_the_reference_where_it_is_right(real, reference, fol
     )
     batch = everything(real / "libero" / folder, image_size=size, max_demos=1, quat_order="wxyz", bounds=BOX)
     torch.testing.assert_close(batch["rgb"], expected.pop("rgb"), atol=GREY_LEVEL, rtol=0)
-    if size != 128:
+    if size != int(folder[-3:]):
         del expected["world_to_camera"]
     torch.testing.assert_close({key: batch[key] for key in expected}, expected)
+
+
+def test_shrinking_averages(real):
+    whole, small = (everything(real / "libero/cache448", image_size=size, frame_stride=48) for size in (448, 112))
+    torch.testing.assert_close(
+        small["rgb"], torch.nn.functional.avg_pool2d(whole["rgb"], 4), atol=1.01 * GREY_LEVEL, rtol=0
+    )
 
 
 @pytest.mark.parametrize("size", [(128, 128), (448, 448), (96, 200)])
@@ -65,7 +75,7 @@ def test_the_camera_follows_any_resize(real, size):
 def test_hdf5_matches_the_frame_cache_one_frame_on(real):
     ours = everything(real / "libero/scripted_demo.hdf5", image_size=128, bounds=BOX)
     theirs = everything(real / "libero/cache128", image_size=128, bounds=BOX, max_demos=2)
-    theirs = {key: value[theirs["start_t"] > 0] for key, value in theirs.items()}
+    theirs = {key: value[theirs["start_t"] > 0] for key, value in theirs.items() if key != "instruction"}
     assert torch.equal(ours["start_t"] + 1, theirs["start_t"])
     keys = [
         "rgb",
@@ -194,7 +204,7 @@ def change(name, edit):
         (lambda demo: (demo / "frames/000003.png").unlink(), "frames: frame 3 is missing"),
         (lambda demo: (demo / "frames/000000.png").unlink(), "eef_pos.npy: has shape"),
         (lambda demo: (demo / "frames/3.jpg").touch(), "frames: .* both frame 3"),
-        (lambda demo: (demo / "frames/000003.png").write_bytes(b""), "frames/000003.png: cannot be read"),
+        (lambda demo: (demo / "frames/000003.png").write_bytes(b""), "frames/000003.png: is empty"),
         (lambda demo: (demo / "frames/000000.png").write_bytes(b"no"), "frames/000000.png: cannot be read"),
         (
             lambda demo: cv2.imwrite(str(demo / "frames/000004.png"), np.zeros((9, 9), "u1")),
@@ -217,7 +227,7 @@ def change(name, edit):
 def test_a_damaged_demo_is_named_with_its_file(demo, damage, cause):
     damage(demo)
     with pytest.raises(DataError, match=f"demo_0/{cause}"):
-        LiberoDataModule({"test": demo}).setup()
+        LiberoDataModule({"test": demo}).source.scan()
 
 
 def write_hdf5(file, frames=6):
@@ -252,12 +262,86 @@ def test_hdf5_tasks_have_liberos_numbers_and_not_the_alphabets(tmp_path):
         "a_task_of_my_own",
     ):
         write_hdf5(tmp_path / f"libero_goal/{name}_demo.hdf5")
-    module = LiberoDataModule(tmp_path, "libero_goal")
+    module = LiberoDataModule({"test": tmp_path}, "libero_goal")
     assert {number: name[:6] for number, name in module.task_names.items()} == {
         1: "put_th",
         3: "open_t",
         4: "a_task",
     }
+
+
+def test_a_regenerated_file_has_its_observations_before_the_action_and_no_camera(tmp_path):
+    with h5py.File(file := write_hdf5(tmp_path / "STUDY_SCENE1_lift_it_demo.hdf5"), "r+") as content:
+        for demo in content["data"].values():
+            demo.attrs.clear()
+    with h5py.File(file):
+        batch = everything(file, frame_stride=1, t_future=1)
+    torch.testing.assert_close(batch["target_grip"][:, 0], torch.arange(1, 6).repeat(2) / 10)
+    assert (batch["rgb"][:, 0].flatten(1).argmax(1) == 7).all()
+    assert not batch["camera_valid"].any()
+    assert batch["instruction"] == ["lift it"] * 10
+    assert everything(write_hdf5(file), frame_stride=1)["camera_valid"].all()
+
+
+def test_two_suites_share_no_task_id_and_a_checkpoint_keeps_the_ids(demo, tmp_path):
+    (tmp_path / "libero_goal").mkdir()
+    write_hdf5(tmp_path / "libero_goal/open_the_middle_drawer_of_the_cabinet_demo.hdf5")  # task 0, as `demo` is
+    both = LiberoDataModule({"test": [demo, tmp_path / "libero_goal"]}, image_size=8, batch_size=999)
+    (batch,) = both.test_dataloader()
+    named = dict(zip(batch["task_id"].tolist(), batch["instruction"], strict=True))
+    assert {number: text[:22] for number, text in named.items()} == {
+        0: "open the middle drawer",
+        1: "pick up the black bowl",
+    }
+    alone = LiberoDataModule({"test": demo})
+    assert alone.task_names == {0: "libero_spatial/task_0"}
+    alone.load_state_dict(both.state_dict())
+    assert alone.task_names == {1: "libero_spatial/task_0"}
+
+
+def test_given_splits_in_folders_of_other_names_share_their_task_ids(sample, tmp_path):
+    for split, number in (("train", 0), ("val", 1)):
+        shutil.copytree(sample("libero") / f"libero_spatial/task_1/demo_{number}", tmp_path / split / "task_1/demo_0")
+    assert list(LiberoDataModule({split: tmp_path / split for split in ("train", "val")}).task_names) == [1]
+
+
+@pytest.mark.parametrize("choice", [{"tasks": [1]}, {"max_demos": 3}, {"max_demos": 1}], ids=str)
+def test_a_choice_moves_no_demo_and_keeps_every_split(sample, choice):
+    whole, part = (LiberoDataModule(sample("libero"), **options) for options in ({}, choice))
+    for split in ("train", "val", "test"):
+        assert set() < set(part.indices(split)) <= set(whole.indices(split))
+    assert part.summary()["facts"]["demos"] < whole.summary()["facts"]["demos"]
+
+
+def test_keys_are_those_of_stored_splits(real):
+    module = LiberoDataModule({"test": [real / "libero/scripted_demo.hdf5", real / "libero/cache448"]})
+    assert module.groups("test").tolist() == [
+        "libero_spatial/task_0/demo_0#8ef0f8ad900e38ec",
+        "scripted/demo_0#cf6c6344bc3395ff",
+        "scripted/demo_1#0dd8c36d98adfa17",
+    ]
+
+
+def test_a_camera_sees_the_same_half_a_pixel_less(real):
+    batch = everything(real / "libero/cache128", image_size=(96, 200), max_demos=1)
+    camera = to_camera(batch["world_to_camera"], (96, 200))
+    assert np.allclose(camera.project(batch["current_eef_world"])[0], pixels(batch) - 0.5, atol=1e-3)
+    pose = np.load(real / "libero/cache128/libero_spatial/task_0/demo_0/bev_extrinsic.npy")
+    assert np.allclose(camera.Tcw, pose, atol=1e-5)
+    assert np.allclose(camera.K[0, :2, 2], [99.5, 47.5], atol=1e-3)
+
+
+def test_set_up_decodes_nothing_and_a_batch_crosses_in_a_few_copies(demo, monkeypatch, tmp_path):
+    module = LiberoDataModule({"test": demo}, image_size=128, num_workers=0, cache_dir=tmp_path / "cache")
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageFiles, "decode", None)
+        module.setup()
+    module.source.fill_cache()
+    assert module.summary()["facts"]["frames_cached"] == 1
+    batch, traffic = watch(lambda: next(iter(module.test_dataloader().to(META))))
+    assert (batch["rgb"].device, batch["rgb"].shape) == (META, (32, 3, 128, 128))
+    assert not traffic.waits
+    assert len(traffic.copies) <= 6
 
 
 def test_damaged_hdf5_is_named(tmp_path):

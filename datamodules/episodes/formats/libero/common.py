@@ -1,25 +1,35 @@
-"""One validated demonstration, whichever format it came from."""
+"""What LIBERO's two formats have in common: the list of its tasks, and checks of poses and cameras."""
 
-from dataclasses import dataclass
+import json
+import re
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from datamodules.core.errors import DataError
-from datamodules.media.tracks import Size, Track
+from datamodules.episodes.episode import CAMERA_PREFIX, as_column, finite
+from datamodules.media.track import Size
+
+POSITION, QUATERNION, GRIPPER = "observation.ee_pos", "observation.ee_quat", "action.gripper"
+AGENT_VIEW = CAMERA_PREFIX + "agentview_rgb"
 
 
-@dataclass
-class Demo:
-    """Entry `t` of each array goes with frame `t`. `gripper` is the command given after seeing that frame."""
+@cache
+def suites() -> dict[str, list[str]]:
+    """The names of each suite's tasks in order of number, as LIBERO (Liu et al., MIT licence) lists them."""
+    return json.loads(Path(__file__).with_name("tasks.json").read_bytes())
 
-    task: str
-    task_id: int
-    name: str
-    frames: Track
-    position: np.ndarray
-    quaternion: np.ndarray
-    gripper: np.ndarray
-    world_to_camera: np.ndarray
+
+@cache
+def task_numbers() -> dict[str, int]:
+    """Each task's number within its suite."""
+    return {name: number for names in suites().values() for number, name in enumerate(names)}
+
+
+def instruction_of(name: str) -> str:
+    """A task's name is its instruction, after the name of a scene in some suites."""
+    return re.sub(r"^[A-Z_]+SCENE\d+_", "", name).replace("_", " ")
 
 
 def numbers(where: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -29,11 +39,7 @@ def numbers(where: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
             f"{where}: has shape {array.shape} and type {array.dtype}, where numbers of shape {shape} are needed. "
             "Each pose array needs one row for each frame."
         )
-    with np.errstate(over="ignore"):
-        array = array.astype(np.float32)
-    if not np.isfinite(array).all():
-        raise DataError(f"{where}: row {np.argwhere(~np.isfinite(array))[0, 0]} is not finite.")
-    return array
+    return finite(where, as_column(array).astype(np.float32))
 
 
 def quaternions(where: str, array: np.ndarray, count: int) -> np.ndarray:
@@ -41,11 +47,6 @@ def quaternions(where: str, array: np.ndarray, count: int) -> np.ndarray:
     if (zero := np.abs(array).max(1, initial=0) < 1e-6).any():
         raise DataError(f"{where}: row {zero.argmax()} is a zero quaternion, which is no rotation.")
     return array
-
-
-def is_rigid(matrix: np.ndarray) -> bool:
-    """Whether a camera matrix is an extrinsic, which gives metres, and not a projection, which gives pixels."""
-    return np.allclose(matrix[:3, :3] @ matrix[:3, :3].T, np.eye(3), atol=1e-2)
 
 
 def projection(axes: np.ndarray, position: np.ndarray, fovy: float, size: Size) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Robot recordings: one model of an episode, and one reader a format."""

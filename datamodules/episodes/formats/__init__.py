@@ -1,0 +1,1 @@
+"""One reader a format. Each yields the `Episode`s of one file or folder."""

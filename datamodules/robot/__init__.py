@@ -1,0 +1,5 @@
+"""Robot episodes: LeRobot, robomimic, ALOHA and LIBERO."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
