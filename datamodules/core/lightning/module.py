@@ -33,7 +33,8 @@ from datamodules.core.splitting.result import Split, split_index
 from datamodules.core.splitting.rules import SplitRules, TooFewGroups
 from datamodules.core.splitting.split_file import SplitFile
 from datamodules.core.storage.cache import Cache, byte_count, default_folder
-from datamodules.core.storage.digests import code_digest, digest
+from datamodules.core.storage.code import code_digest
+from datamodules.core.storage.digests import digest
 from datamodules.core.storage.paths import Input, PathArgument, PathLike, absolute, check_path, find_files, find_inputs
 from datamodules.core.threads import automatic_threads
 
