@@ -33,14 +33,17 @@ class MultiViewModel(ReferenceModel):
         """Log depth, shaped like `batch["depth"]`."""
         size = batch["cams"].hw
         small = [max(1, round(extent * min(1, self.side / max(size)))) for extent in size]
-        rgb = interpolate(batch["rgb"].flatten(0, 2), small, mode="bilinear")
+        visible = batch["rgb"] * batch["mask"] if "mask" in batch else batch["rgb"]
+        rgb = interpolate(visible.flatten(0, 2), small, mode="bilinear")
         direction, moment = batch["cams"].resize(small).plucker().flatten(0, 2).to(rgb.dtype).chunk(2, 1)
         log_depth = self.network(torch.cat([2 * rgb - 1, direction, RAY_SCALE * moment], 1))
         return interpolate(log_depth.float(), size, mode="bilinear").view(batch["depth"].shape)
 
     @staticmethod
     def _known(batch: Batch) -> Tensor:
-        return (batch["depth"] > 0) & batch["pose_valid"][..., None, None, None]
+        """The pixels that count: those with a depth and a pose, and that no mask rules out."""
+        known = (batch["depth"] > 0) & batch["pose_valid"][..., None, None, None]
+        return known & batch["mask"] if "mask" in batch else known
 
     def losses(self, batch: Batch, output: Tensor) -> Values:
         return {"log_depth": (output - batch["depth"].clamp(min=1e-6).log()).abs()[self._known(batch)]}

@@ -1,56 +1,52 @@
-"""Removes lens distortion as frames are decoded, so that a pinhole camera with the same K describes them."""
+"""Where each pixel of an ideal pinhole picture lies in the picture that a real lens took."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 
-from datamodules.core.errors import DataError
-from datamodules.media.tracks import Size, Track
-from datamodules.multiview.scene import View, pinhole
-from datamodules.tensors.camera import resize_intrinsics
+from datamodules.media.track import Size
 
-
-@dataclass(frozen=True)
-class Lens:
-    """OpenCV's coefficients: `k1 k2 p1 p2 k3`, or for a fisheye `k1 k2 k3 k4`."""
-
-    coefficients: tuple[float, ...]
-    fisheye: bool = False
+OUTSIDE = -10  # a coordinate that `cv2.remap` blends with no pixel
 
 
-@lru_cache(8)
-def _maps(lens: Lens, intrinsics: tuple[float, ...], size: Size) -> tuple[np.ndarray, np.ndarray]:
-    K, model = pinhole(*intrinsics), cv2.fisheye if lens.fisheye else cv2
-    return model.initUndistortRectifyMap(K, np.array(lens.coefficients), np.eye(3), K, size[::-1], cv2.CV_32FC1)
+def resized_K(K: np.ndarray, old: ArrayLike, new: ArrayLike) -> np.ndarray:
+    """Intrinsics (..., 3, 3) for images that go from the sizes `old` to `new`, each (..., 2) as height and width."""
+    scale = (np.asarray(new) / np.asarray(old))[..., ::-1, None]
+    resized = np.array(K, np.float64)
+    resized[..., :2, :] = scale * K[..., :2, :] + (scale - 1) / 2 * K[..., 2:, :]
+    return resized
 
 
-class Undistorted(Track):
-    """Pixels that the lens did not see are black, and have unknown depth."""
+class Pinhole(NamedTuple):
+    """Intrinsics, row by row, and the size of their picture, in a form that can be a cache's key."""
 
-    def __init__(self, track: Track, view: View, lenses: Sequence[Lens], calibration: Path) -> None:
-        self.track, self.lenses, self.calibration = track, lenses, calibration
-        self.count, self.size, self.channels, self.dtype = (track.count, track.size, track.channels, track.dtype)
-        K = resize_intrinsics(torch.from_numpy(view.K), view.K_size, track.size).numpy()
-        self.intrinsics = K[:, [0, 1, 0, 1], [0, 1, 2, 2]]
+    K: tuple[float, ...]
+    size: Size
 
-    def files(self) -> Iterator[str | Path]:
-        yield from (self.calibration, *self.track.files())
-
-    def decode(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
-        method = cv2.INTER_LINEAR if self.channels == 3 else cv2.INTER_NEAREST
-        for frame, image in zip(frames, self.track.decode(frames), strict=True):
-            yield cv2.remap(image, *_maps(self.lenses[frame], tuple(self.intrinsics[frame]), self.size), method)
+    @staticmethod
+    def of(K: np.ndarray, size: Size) -> "Pinhole":
+        return Pinhole(tuple(K.ravel().tolist()), size)
 
 
-def undistort(view: View, lenses: Sequence[Lens], calibration: Path) -> View:
-    if any(lens.fisheye or any(lens.coefficients) for lens in lenses):
-        if not np.isfinite(view.K).all():
-            raise DataError(f"{calibration}: gives lens distortion, but no focal length to remove it with.")
-        view.colour = Undistorted(view.colour, view, lenses, calibration)
-        view.depth = view.depth and Undistorted(view.depth, view, lenses, calibration)
-    return view
+@lru_cache(16)
+def source_pixels(source: Pinhole, lens: tuple[float, ...], target: Pinhole) -> tuple[np.ndarray, np.ndarray]:
+    """For each pixel of `target`, its column and its row in the picture of `source`, as `cv2.remap` takes them.
+
+    `lens` is whether the source's is a fisheye, followed by its eight coefficients. A pixel that the source did not
+    see is `OUTSIDE`. Any other is kept within the outermost pixel centres, so that none is darkened.
+    """
+    fisheye, *coefficients = lens
+    model, terms = (cv2.fisheye, coefficients[:4]) if fisheye else (cv2, coefficients)
+    source_K, target_K = (np.reshape(camera.K, (3, 3)) for camera in (source, target))
+    x, y = model.initUndistortRectifyMap(
+        source_K, np.array(terms), np.eye(3), target_K, target.size[::-1], cv2.CV_32FC1
+    )
+    height, width = source.size
+    seen = (np.abs(x - (width - 1) / 2) <= width / 2) & (np.abs(y - (height - 1) / 2) <= height / 2)
+    if any(terms) and min(target.size) > 1:  # far from the centre, a strong polynomial turns back on itself
+        (x_down, x_across), (y_down, y_across) = np.gradient(x), np.gradient(y)
+        seen &= x_across * y_down > x_down * y_across
+    return np.where(seen, x.clip(0, width - 1), OUTSIDE), np.where(seen, y.clip(0, height - 1), OUTSIDE)

@@ -1,13 +1,18 @@
-"""The first clip of a batch: views by time, with depth, and where the cameras are."""
+"""The first clip of a batch: views by time, with depth and the mask, and where the cameras are."""
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from datamodules.core.source import Batch
 
+MASK_COLOUR = (1.0, 0.0, 1.0)
+
 
 def draw(figure: Figure, batch: Batch) -> None:
     rgb, depth = batch["rgb"][0].float(), batch["depth"][0, :, :, 0].float().numpy()
+    if "mask" in batch:
+        tinted = 0.4 * rgb + 0.6 * rgb.new_tensor(MASK_COLOUR)[:, None, None]
+        rgb = rgb.where(batch["mask"][0], tinted)
     times = np.unique(np.linspace(0, len(rgb) - 1, 5).round().astype(int))
     views, kinds = min(rgb.shape[1], 3), 2 if depth.any() else 1
     aspect = rgb.shape[-2] / rgb.shape[-1]
@@ -24,6 +29,8 @@ def draw(figure: Figure, batch: Batch) -> None:
                 shown = grid[2 * view + 1, column].imshow(
                     np.ma.masked_equal(depth[time, view], 0), vmin=0, vmax=depth.max()
                 )
+    if "mask" in batch:
+        frames.supxlabel("magenta: masked out", fontsize="medium")
     if kinds == 2:
         frames.colorbar(shown, ax=grid, label="depth (white: unknown)", shrink=0.7)
     space = side.add_subplot(

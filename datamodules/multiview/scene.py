@@ -1,107 +1,96 @@
-"""What every reader returns, in one convention: camera to world, OpenCV axes, pixel centres on integers."""
+"""A scene as a reader describes it: file names and arrays, in one convention.
 
-import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+Poses are camera to world. Axes are OpenCV's: x right, y down, z forward. Pixel centres lie on integers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
 
-import cv2
 import numpy as np
+from numpy.typing import ArrayLike
 
-from datamodules.core.errors import DataError, reading
-from datamodules.core.storage.mapped import load_npy, load_npz
-from datamodules.media.tracks import Size, Track, check_size, read_image
-
-MAX_JSON_BYTES = 1 << 28
+FileName = str | Path
 
 
 @dataclass
 class View:
-    """One camera's frames. `K` (N, 3, 3) is for images of `K_size`, and `poses` is (N, 4, 4), both float64.
+    """One camera's N frames. File names are absolute, or relative to the scene's folder.
 
-    A pose or a K that is unknown is NaN. `K_known` is false where the reader had to assume K.
+    Args:
+        images: One image file a frame, one video file, or RGB pixels as uint8 (N, H, W, 3).
+        poses: Camera-to-world matrices, (N, 4, 4) or (N, 3, 4). A pose that is unknown is NaN.
+        K: Intrinsics in pixels: (3, 3), or (N, 3, 3) if they vary. Unknown intrinsics are NaN.
+        name: What `cameras` and `reference_camera` call this view. Unset, it is the view's number.
+        size: The (H, W) that `K` was calibrated for, or (N, 2). Unset, `K` is for the images as they are.
+        distortion: OpenCV's `k1 k2 p1 p2`, then optionally `k3` and `k4 k5 k6`: one row, or one a frame.
+        fisheye: Whether the lens follows OpenCV's fisheye model, with `distortion` as `k1 k2 k3 k4`.
+        depth: One file a frame (None where a frame has no depth), or an array (N, h, w). Depth is z.
+        depth_unit: Metres per stored value. Unset, integers are millimetres and floats are metres.
+        depth_K: The (3, 3) intrinsics of the depth maps at their own size, if they are not a resized `K`.
+        masks: One image file a frame (None where all is valid), or an array (N, h, w). Zero means invalid.
+        K_known: False if `K` is an assumption. The batch reports it as `intrinsics_valid`.
+        on_white: Whether transparent images are laid over white. Otherwise transparency is dropped.
     """
 
-    name: str
-    colour: Track
-    K: np.ndarray
-    K_size: Size
-    poses: np.ndarray
-    depth: Track | None = None
-    depth_unit: float = 0.001
+    images: Sequence[FileName] | FileName | np.ndarray
+    poses: ArrayLike
+    K: ArrayLike
+    _: KW_ONLY
+    name: str | None = None
+    size: ArrayLike | None = None
+    distortion: ArrayLike | None = None
+    fisheye: bool | Sequence[bool] = False
+    depth: Sequence[FileName | None] | np.ndarray | None = None
+    depth_unit: float | None = None
+    depth_K: ArrayLike | None = None
+    masks: Sequence[FileName | None] | np.ndarray | None = None
     K_known: bool = True
+    on_white: bool = False
 
 
 @dataclass
 class Scene:
-    """Views with the same number of frames. Scenes with one `key` stay in one split. `fps` is 0 if unknown."""
+    """Views that were filmed together, and so have the same number of frames.
 
-    path: Path
-    key: str
-    views: list[View]
+    Args:
+        views: The cameras, in order.
+        fps: Frames a second, or 0 if the frames have no rate.
+        room: A name for the place. Scenes of one room are one group, and so stay in one split.
+        splits: For each frame, "train", "val" or "test" if the capture assigns it, else None.
+    """
+
+    views: Sequence[View]
+    _: KW_ONLY
     fps: float = 0.0
+    room: str | None = None
+    splits: Sequence[str | None] | None = None
 
 
-def read_json(file: Path) -> dict[str, Any]:
-    with reading(file, "JSON"):
-        if file.stat().st_size > MAX_JSON_BYTES:
-            raise DataError(f"{file}: is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
-        content = json.loads(file.read_bytes())
-    if not isinstance(content, dict):
-        raise DataError(f"{file}: must hold a JSON object.")
-    return content
+@dataclass(kw_only=True)
+class StoredScene(Scene):
+    """A scene from a built-in reader, which also says what it was read from.
+
+    Args:
+        folder: What the file names are relative to.
+        calibration: The file to name in a message about the cameras.
+        key: The recording's `name#digest`.
+        sources: Every other file or folder whose change would change the scene.
+        pose_files: If the one view has a pose file a frame, their names. There are too many of these to look at
+            in every set-up, so they are not among `sources`.
+        barred: For each frame, whether a file keeps it from training although `splits` does not say so.
+    """
+
+    folder: Path
+    calibration: Path
+    key: str
+    sources: Sequence[FileName] = ()
+    pose_files: Sequence[str] | None = None
+    barred: Sequence[bool] | None = None
 
 
-def as_poses(where: object, matrices: Any, count: int) -> np.ndarray:
-    """`count` 4x4 or 3x4 matrices as (count, 4, 4)."""
-    with reading(where, "poses", TypeError):
-        poses = np.array(matrices, np.float64)
-    if poses.shape not in ((count, 4, 4), (count, 3, 4)):
-        raise DataError(f"{where}: has poses of shape {poses.shape}, where ({count}, 4, 4) is needed.")
-    return poses if poses.shape[1] == 4 else np.concatenate([poses, np.tile([0, 0, 0, 1], (count, 1, 1))], 1)
-
-
-def pinhole(fx: float, fy: float, cx: float, cy: float) -> np.ndarray:
-    return np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]], np.float64)
-
-
-class DepthFiles(Track):
-    """One image, `.npy` or `.npz` a frame; None where a frame has no depth. Unusable values become 0."""
-
-    channels = 1
-
-    def __init__(self, files: Sequence[Path | None], *index: Path) -> None:
-        """`index` are the files that say which depth goes with which frame."""
-        self.names = [str(file) if file else None for file in files]
-        self.count, self.index = len(files), index
-        first = self._load(next(filter(None, self.names)))
-        self.size, self.dtype = first.shape[:2], first.dtype
-
-    @staticmethod
-    def _load(name: str) -> np.ndarray:
-        file = Path(name)
-        loaders = {".npy": load_npy, ".npz": lambda file: load_npz(file, "depth")[0]}
-        depth = loaders.get(file.suffix.lower(), read_image)(file)
-        depth = depth[..., 0] if depth.ndim == 3 and depth.shape[2] == 1 else depth
-        if depth.ndim != 2 or not depth.size or depth.dtype.kind not in "fiu" or depth.itemsize == 1:
-            raise DataError(
-                f"{file}: has shape {depth.shape} and type {depth.dtype}. Depth is one channel of 16 bits or more."
-            )
-        if depth.dtype == np.uint16:
-            return cv2.threshold(depth, 65534, 0, cv2.THRESH_TOZERO_INV)[1]  # a saturated sensor saw nothing
-        with np.errstate(over="ignore"):
-            return np.nan_to_num(depth.astype(np.float32), nan=0, posinf=0, neginf=0).clip(min=0)
-
-    def files(self) -> Iterator[str | Path]:
-        yield from self.index
-        yield from filter(None, self.names)
-
-    def decode(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
-        for name in (self.names[frame] for frame in frames):
-            depth = check_size(name, self._load(name), self.size) if name else np.zeros(self.size, self.dtype)
-            if depth.dtype != self.dtype:
-                raise DataError(
-                    f"{name}: holds {depth.dtype} depth, but the first frame of its sequence holds {self.dtype}."
-                )
-            yield depth
+def pinhole(fx: ArrayLike, fy: ArrayLike, cx: ArrayLike, cy: ArrayLike) -> np.ndarray:
+    """The intrinsic matrix (3, 3), or (N, 3, 3) for arrays of N values."""
+    K = np.zeros((*np.broadcast(fx, fy, cx, cy).shape, 3, 3))
+    K[..., 0, 0], K[..., 1, 1], K[..., 0, 2], K[..., 1, 2], K[..., 2, 2] = fx, fy, cx, cy, 1
+    return K

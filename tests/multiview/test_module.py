@@ -1,12 +1,14 @@
+import fsspec
 import numpy as np
 import pytest
 import torch
 
-from datamodules import DataError, MultiViewDataModule, write_sample
-from datamodules.media import tracks
+from datamodules import Context, DataError, MultiViewDataModule, write_sample
+from datamodules.media import images
 from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
-from tests.multiview.formats import shoot, write_nerf, write_tum
-from tests.multiview.test_readers import clip, warp_error
+from tests.devices import META, watch
+from tests.multiview.formats import clip, edit_json, shoot, warp_error, write_nerf, write_tum
+from train.multiview import MultiViewModel
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +39,67 @@ def test_training_reaches_every_start_and_evaluation_windows_are_fixed(tmp_path)
     assert fixed["fps"].tolist() == [5, 5]
 
 
+def decoded_files(monkeypatch):
+    """The names of the colour images that are decoded from now on."""
+    decode, names = images.decode_colour, []
+
+    def noted(file, *arguments, **options):
+        names.append(file.rpartition("/")[2])
+        return decode(file, *arguments, **options)
+
+    monkeypatch.setattr(images, "decode_colour", noted)
+    return names
+
+
 def test_dropped_frames_are_never_decoded(tmp_path, monkeypatch):
-    read, names = tracks.read_image, []
-    monkeypatch.setattr(tracks, "read_image", lambda file: names.append(file.rpartition("/")[2]) or read(file))
+    names = decoded_files(monkeypatch)
     clip(write_nerf(tmp_path, shoot()), num_frames=5, frame_stride=3, cache_frames=False)
     assert names == [f"{frame}.png" for frame in (0, 3, 6, 9, 12)]
 
 
+def test_setup_and_the_cameras_decode_nothing_and_a_filled_cache_leaves_nothing_to_decode(tmp_path, monkeypatch):
+    names, shot = decoded_files(monkeypatch), shoot()
+    module = MultiViewDataModule({"test": write_nerf(tmp_path, shot)})
+    cameras = module.scene_cameras(0)
+    assert not names
+    assert np.allclose(cameras["cams"].Tcw[:, 0], shot.poses, atol=1e-6)
+    assert np.allclose(cameras["cams"].K[:, 0], shot.K)
+    assert cameras["pose_valid"].shape == (13, 1)
+    module.source.fill_cache()
+    assert len(names) == 13
+    clip(tmp_path)
+    assert len(names) == 13
+
+
+def test_a_batch_crosses_to_a_device_as_a_few_tensors_and_the_hook_never_waits(tmp_path):
+    edit_json(write_nerf(tmp_path, shoot(26)) / "transforms.json", k1=0.1)
+    options = {"image_size": (240, 320), "clip_depth": 3, "reference_camera": 0, "num_workers": 0}
+    loader = MultiViewDataModule({"test": tmp_path}, **options).test_dataloader()
+    list(loader)  # so that the frames come from the cache
+    batch, traffic = watch(lambda: next(iter(loader.to(META))))
+    assert batch["mask"].shape == (2, 13, 1, 1, 240, 320)
+    assert batch["mask"].is_meta
+    assert not traffic.waits
+    assert len(traffic.copies) <= 6
+    assert len(traffic.operations) <= 12
+
+
+def test_the_reference_model_ignores_masked_pixels_and_the_plot_shows_them(tmp_path):
+    module = MultiViewDataModule({"test": write_nerf(tmp_path, shoot(1))}, 1, image_size=32, fit="pad")
+    (batch,), model = module.test_dataloader(), MultiViewModel(4)
+    batch["mask"][..., :16] = False
+    changed = batch | {key: batch[key].where(batch["mask"], 0.7) for key in ("rgb", "depth")}
+    losses = [model.losses(x, model(x))["log_depth"] for x in (batch, changed)]
+    assert len(losses[0]) == 24 * 16
+    assert torch.equal(*losses)
+    shown = next(axes.images[0] for axes in module.plot(batch).axes if axes.images).get_array()
+    assert np.allclose(shown[0, 0], [0.6, 0, 0.6])
+    assert np.allclose(shown[16, 20], batch["rgb"][0, 0, 0, :, 16, 20])
+
+
 def test_colour_travels_as_uint8_and_depth_as_stored(sample):
     module = MultiViewDataModule(sample("multiview"), cameras=["right", 0])
-    compact = module.source.read(np.arange(2), type("Context", (), {"training": False}))
+    compact = module.source.read(np.arange(2), Context("predict", 0, 0, np.arange(2)))
     assert {block.dtype for block in compact["rgb"]} == {torch.uint8}
     assert {block.dtype for block in compact["depth"]} == {torch.uint16}
     chosen, every = (clip(sample("multiview") / "scene_0", cameras=cameras) for cameras in (["right", 0], None))
@@ -139,6 +192,12 @@ def test_half_precision_training_leaves_cameras_in_float32(tmp_path):
     [
         ({"num_frames": 12}, "9 and 13"),
         ({"frame_stride": 0}, "frame_stride"),
+        ({"frame_stride": (3, 2)}, r"\(low, high\)"),
+        ({"clips_per_scene": 0}, "clips_per_scene"),
+        ({"select_frames": "nearest"}, "select_frames"),
+        ({"split_by": "view"}, "split_by"),
+        ({"holdout_every": 1}, "holdout_every"),
+        ({"fit": "fill"}, "fit"),
         ({"clip_depth": 0}, "clip_depth"),
         ({"image_size": (1, 2, 3)}, "image_size"),
         ({"overrides": {"a": {"stride": 2}}}, "'stride'"),
@@ -147,3 +206,11 @@ def test_half_precision_training_leaves_cameras_in_float32(tmp_path):
 def test_a_bad_argument_fails_in_the_constructor(bad, cause):
     with pytest.raises(ValueError, match=cause):
         MultiViewDataModule("nowhere", **bad)
+
+
+def test_overrides_may_name_the_folders_of_a_url(tmp_path):
+    write_nerf(tmp_path / "a", shoot(9))
+    write_nerf(tmp_path / "b", shoot(9, 1))
+    fsspec.filesystem("memory").put(str(tmp_path), "/multiview", recursive=True)
+    batch = clip("memory://multiview", num_frames=5, overrides={"memory://multiview/b": {"frame_stride": 2}})
+    assert batch["frame_indices"][:, -1].tolist() == [4, 8]

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import shutil
 
 import cv2
@@ -8,28 +9,25 @@ import pytest
 import torch
 
 from datamodules import DataError, MultiViewDataModule
-from datamodules.testing.probes import tensors
-from tests.multiview.formats import SIZE, edit_json, save, shoot, write_nerf, write_tum, write_unified
+from datamodules.multiview import Scene, View, pinhole
+from tests.multiview.formats import (
+    SIZE,
+    as_uint8,
+    assert_close,
+    clip,
+    edit_json,
+    save,
+    save_matrix,
+    shoot,
+    warp_error,
+    write_nerf,
+    write_scannet,
+    write_seven_scenes,
+    write_tum,
+    write_unified,
+)
 
 SHOT = shoot()
-
-
-def clip(path, **options):
-    return next(iter(MultiViewDataModule({"test": path}, batch_size=99, **options).test_dataloader()))
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(dict(tensors(actual)), dict(tensors(expected)), atol=1e-4, rtol=1e-5)
-
-
-def warp_error(batch, a, b, views=(0, 0)):
-    """The median difference between frame b's depth and that of frame a's points seen from b."""
-    (source, target), depth = ((batch["cams"][0, t, v] for t, v in zip((a, b), views, strict=True)), batch["depth"][0])
-    pixels, z = target.project(source.unproject(depth[a, views[0]]))
-    x, y = pixels.round().long().unbind(-1)
-    inside = (depth[a, views[0], 0] > 0) & (x >= 0) & (y >= 0) & (x < target.hw[1]) & (y < target.hw[0])
-    seen = depth[b, views[1], 0, y[inside], x[inside]]
-    return (seen - z[inside])[seen > 0].abs().median().item()
 
 
 @pytest.mark.parametrize("size", [None, (120, 200), (600, 700)])
@@ -65,10 +63,14 @@ def test_one_scene_gives_the_same_batch_in_every_format(tmp_path, size):
         write_nerf(tmp_path / "nerf", SHOT),
         write_tum(tmp_path / "tum", SHOT),
         write_unified(tmp_path / "w2c", SHOT, inverted=True),
+        write_unified(tmp_path / os.fsdecode(b"caf\xe9"), SHOT),
     ]
     for folder in others:
         assert_close(clip(folder, image_size=size), expected)
         assert_close(clip(folder, image_size=size, cache_frames=False), expected)
+    expected["fps"] *= 0
+    assert_close(clip(write_scannet(tmp_path / "scannet", SHOT, step=5), image_size=size), expected)
+    assert_close(clip(write_seven_scenes(tmp_path / "room/seq-01", SHOT), image_size=size), expected)
 
 
 @pytest.mark.parametrize("cache_frames", [True, False])
@@ -181,7 +183,25 @@ def test_listed_frames_with_no_image_can_be_skipped(tmp_path):
         (
             write_unified,
             lambda x: edit_json(x / "metadata.json", num_frames=14),
-            "lowdim/cam/0000000013.npz: is missing",
+            "rgb/cam/0000000013.png: is missing.*num_frames 14",
+        ),
+        (write_unified, lambda x: edit_json(x / "metadata.json", num_frames=10**7), "rgb/.*num_frames 10,000,000"),
+        (write_unified, lambda x: (x / "lowdim/cam/0000000003.npz").unlink(), "lowdim/cam/0000000003.npz: is missing"),
+        (write_unified, lambda x: edit_json(x / "metadata.json", resolution=[0, 32]), "metadata.json: .*above 0"),
+        (write_unified, lambda x: edit_json(x / "metadata.json", resolution=[32, 24]), "rgb/.*turned"),
+        (write_nerf, lambda x: edit_json(x / "transforms.json", w=-32, h=-24), "transforms.json: .*above 0"),
+        (write_nerf, lambda x: edit_json(x / "transforms.json", w=0), "transforms.json: .*above 0"),
+        (write_nerf, lambda x: edit_json(x / "transforms.json", w=24, h=32), "images/0.png: is 24 high.* 32 high"),
+        (write_nerf, lambda x: edit_json(x / "transforms.json", val_filenames=["a.png"]), "transforms.json: .*a.png"),
+        (write_nerf, lambda x: (x / "images/4.png").write_bytes(b""), "images/4.png: is empty"),
+        (write_nerf, lambda x: save(x / "depths/0.png", SHOT.millimetres[0].T), "depths/0.png: is 32 high"),
+        (write_scannet, lambda x: (x / "pose/2.txt").write_text("1 2 3"), "pose/2.txt: holds 3 numbers"),
+        (write_scannet, lambda x: (x / "pose/2.txt").write_text("a"), "pose/2.txt: cannot be read"),
+        (write_scannet, lambda x: shutil.rmtree(x / "intrinsic"), "intrinsic/intrinsic_color.txt: is missing"),
+        (
+            write_scannet,
+            lambda x: save_matrix(x / "intrinsic/extrinsic_depth.txt", SHOT.poses[0]),
+            "intrinsic/extrinsic_depth.txt: differs",
         ),
         (write_unified, lambda x: edit_json(x / "metadata.json", cameras=None), "metadata.json: needs"),
         (
@@ -196,3 +216,139 @@ def test_a_damaged_scene_is_named_with_its_file(tmp_path, write, damage, cause):
     damage(write(tmp_path / "scene", SHOT))
     with pytest.raises(DataError, match=f"scene/{cause}"):
         clip(tmp_path)
+
+
+def test_a_video_with_another_number_of_frames_is_refused_in_setup(tmp_path):
+    write_unified(tmp_path / "a", SHOT, video=True)
+    shutil.copy(write_unified(tmp_path / "b", shoot(9), video=True) / "rgb/cam.mp4", tmp_path / "a/rgb")
+    with pytest.raises(DataError, match=r"cam.mp4: has 9 frames.*13"):
+        MultiViewDataModule({"test": tmp_path / "a"}).setup()
+
+
+def test_camera_files_of_one_episode_may_differ_in_type_and_compression(tmp_path):
+    expected = clip(write_unified(tmp_path, SHOT))
+    for frame, write, change in [
+        (2, np.savez_compressed, np.array),
+        (4, np.savez, np.float32),
+        (5, np.savez, np.asfortranarray),
+        (6, np.savez, np.asfortranarray),
+    ]:
+        write(tmp_path / f"lowdim/cam/{frame:010}.npz", extrinsics=change(SHOT.poses[frame]), intrinsics=SHOT.K)
+    assert_close(clip(tmp_path), expected)
+
+
+def test_a_release_with_only_downscaled_folders(tmp_path):
+    expected = clip(write_nerf(tmp_path, SHOT))
+    for old, new in (("images", "images_4"), ("depths", "depths_4")):
+        (tmp_path / old).rename(tmp_path / new)
+    save(tmp_path / "images_16/0.png", SHOT.rgb[0, :6, :8])
+    edit_json(tmp_path / "transforms.json", w=128, h=96, fl_x=None, fl_y=None, fx=120, fy=112, cx=62, cy=51)
+    assert_close(clip(tmp_path), expected)
+
+
+def test_a_part_whose_images_were_never_written_is_left_out_if_asked(tmp_path):
+    text = (write_nerf(tmp_path, SHOT) / "transforms.json").rename(tmp_path / "transforms_train.json").read_text()
+    (tmp_path / "transforms_test.json").write_text(text.replace("images/", "test/"))
+    assert len(MultiViewDataModule(tmp_path, skip_missing=True, fractions=(1, 0, 0)).indices("train")) == 1
+    with pytest.raises(DataError, match=r"transforms_test.json: lists test/0.png.*skip_missing"):
+        clip(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("depth", "top", "options", "metres"),
+    [
+        (np.float32(2.5), {}, {}, 2.5),
+        (np.float32(2.5), {"integer_depth_scale": 0.002}, {}, 2.5),
+        (np.float32(250), {}, {"depth_unit": 0.01}, 2.5),
+        (np.int32(2500), {}, {}, 2.5),
+    ],
+)
+def test_float_depth_is_in_metres_unless_told_otherwise(tmp_path, depth, top, options, metres):
+    file = write_nerf(tmp_path, shoot(1)) / "transforms.json"
+    file.write_text(file.read_text().replace("depths/0.png", "depth.npy"))
+    edit_json(file, **top)
+    np.save(tmp_path / "depth.npy", np.full(SIZE, depth))
+    assert clip(tmp_path, num_frames=1, **options)["depth"].unique().tolist() == pytest.approx([metres])
+
+
+@pytest.mark.parametrize(
+    ("name", "focal"), [("freiburg1_xyz", 525), ("freiburg2_xyz", 525), ("freiburg3_cabinet", 535.4)]
+)
+def test_tum_intrinsics_are_those_that_go_with_no_distortion(tmp_path, name, focal):
+    (write_tum(tmp_path / name, shoot(1)) / "calibration.txt").unlink()
+    assert clip(tmp_path, num_frames=1)["cams"].K[0, 0, 0, 0, 0] == pytest.approx(focal * 32 / 640)
+
+
+def test_scannet_depth_of_another_size_and_camera_is_registered_to_colour(tmp_path):
+    colour = shoot(5, K=pinhole(60, 56, 31, 24.5), size=(48, 64))
+    depth_K = pinhole(75, 80, 43, 32)
+    write_scannet(tmp_path, colour)
+    save_matrix(tmp_path / "intrinsic/intrinsic_depth.txt", depth_K)
+    for frame, depth in enumerate(shoot(5, K=depth_K, size=(66, 88)).millimetres):
+        save(tmp_path / f"depth/{frame}.png", depth)
+    save_matrix(tmp_path / "pose/3.txt", np.full((4, 4), -np.inf))
+    batch = clip(tmp_path, num_frames=5)
+    depth = batch["depth"][0, :, 0, 0].numpy()
+    assert np.median(np.abs(depth - colour.millimetres / 1000)[depth > 0]) < 0.015
+    assert not depth[:, 0].any()  # above the depth camera's view
+    assert depth[:, 3:-3].all()
+    assert batch["pose_valid"].flatten().tolist() == [True, True, True, False, True]
+    assert np.array_equal(as_uint8(batch), colour.rgb)
+
+
+def test_a_resized_scannet_export_keeps_the_sensors_intrinsics(tmp_path):
+    write_scannet(tmp_path, shoot(1))
+    save_matrix(tmp_path / "intrinsic/intrinsic_color.txt", pinhole(1170, 1170, 647.5, 483.5))
+    save_matrix(tmp_path / "intrinsic/intrinsic_depth.txt", pinhole(577.8, 580.2, 319.5, 239.5))
+    batch = clip(tmp_path, num_frames=1)
+    assert np.allclose(batch["cams"].K[0, 0, 0], pinhole(1170 * 32 / 1296, 1170 * 24 / 968, 15.5, 11.5))
+    assert np.allclose(batch["depth"][0, :, 0, 0], shoot(1).millimetres / 1000)
+
+
+def test_seven_scenes_without_intrinsics_and_as_windows_saves_them(tmp_path):
+    write_seven_scenes(tmp_path / "seq-01", SHOT)
+    (tmp_path / "camera-intrinsics.txt").unlink()
+    (tmp_path / "seq-01/Thumbs.db").touch()
+    (tmp_path / "seq-01/._frame-000000.color.png").touch()
+    for file in tmp_path.rglob("*.pose.txt"):
+        file.write_text(file.read_text().replace(" ", "\t ") + "\n", encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "seq-01/frame-000001.pose.txt").unlink()
+    with pytest.raises(DataError, match=r"frame-000001.pose.txt.*skip_missing"):
+        clip(tmp_path)
+    batch = clip(tmp_path, num_frames=9, skip_missing=True)
+    assert np.allclose(batch["cams"].Tcw[0, :3, 0], SHOT.poses[[0, 2, 3]], atol=1e-6)
+    assert batch["cams"].K[0, 0, 0, 0, 0] == 585 / 20
+    assert not batch["intrinsics_valid"].any()
+
+
+def read_arrays(path):
+    return Scene([View(SHOT.rgb, SHOT.poses, SHOT.K, depth=SHOT.millimetres)], fps=10)
+
+
+def read_files(folder):
+    images, depth = ([f"{kind}/{frame}.png" for frame in range(13)] for kind in ("images", "depths"))
+    return Scene([View(images, SHOT.poses[:, :3], SHOT.K, depth=depth)], fps=10)
+
+
+@pytest.mark.parametrize("reader", [read_arrays, read_files])
+def test_a_reader_hands_over_any_other_format(tmp_path, reader):
+    expected = clip(write_nerf(tmp_path, SHOT))
+    module = MultiViewDataModule({"test": tmp_path}, reader=reader)
+    restored = MultiViewDataModule(**module.hparams)
+    assert_close(next(iter(restored.test_dataloader())), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"poses": SHOT.poses[:5]}, "5 poses, but 13 frames of colour"),
+        ({"K": np.eye(4)}, r"K has shape \(4, 4\)"),
+        ({"images": SHOT.rgb / 255}, "uint8"),
+        ({"distortion": [0.1]}, "4, 5 or 8"),
+        ({"masks": ["absent.png"] * 13}, "absent.png: is missing"),
+    ],
+)
+def test_a_readers_mistakes_are_named(tmp_path, changes, cause):
+    view = View(**{"images": SHOT.rgb, "poses": SHOT.poses, "K": SHOT.K} | changes)
+    with pytest.raises(DataError, match=cause):
+        clip(tmp_path, reader=lambda path: Scene([view]))

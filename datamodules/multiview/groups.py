@@ -1,0 +1,109 @@
+"""What may not be divided between splits: a room, a recording and its copies, or with `split_by="frame"` an image."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from datamodules.core.errors import reading
+from datamodules.core.sides import NOWHERE, TEST, TRAIN, VAL
+from datamodules.core.source import offsets_of
+from datamodules.core.splitting.recordings import digests_of
+from datamodules.multiview.checked import CheckedScene, CheckedView, Names
+
+SAMPLE_BYTES = 1 << 14
+
+
+def _digest(*parts: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(b"\0".join(parts))
+
+
+def _joined(keys: Sequence[Sequence[str]], preferred: Collection[str] = ()) -> np.ndarray:
+    """Given several keys for each item: one key for all items that share a digest, even by way of other items.
+
+    It is the least of their first keys, or of those that are `preferred` if they have any.
+    """
+    firsts, flat = np.array([own[0] for own in keys]), np.array([key for own in keys for key in own])
+    counts = [len(own) for own in keys]
+    digests, digest_of_key = np.unique(digests_of(flat), return_inverse=True)
+    digest_of_first = digest_of_key[offsets_of(counts)[:-1]]
+    links = coo_array((np.ones(len(flat)), (np.repeat(digest_of_first, counts), digest_of_key)), (len(digests),) * 2)
+    group = connected_components(links, directed=False)[1][digest_of_first]
+    second_choice = np.array([key not in preferred for key in firsts.tolist()])
+    order = np.lexsort((firsts, second_choice, group))
+    best = order[np.diff(group[order], prepend=-1) != 0]
+    return firsts[best][group]
+
+
+def scene_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
+    """The group of each scene. A room is known by its name, so that adding or removing a scan of it moves nothing."""
+    rooms = {x.room: f"{x.room}#{_digest(b'room', os.fsencode(x.room))}" for x in scenes if x.room is not None}
+    keys = [[scene.key] if scene.room is None else [rooms[scene.room], scene.key] for scene in scenes]
+    return _joined(keys, set(rooms.values()))
+
+
+def _file_digest(file: str) -> str:
+    """A file's length and the bytes at its middle, which tell pictures apart without reading them whole."""
+    with reading(file, "a file"), open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (one call a frame)
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(0, size - SAMPLE_BYTES) // 2)
+        return _digest(b"%d" % size, stream.read(SAMPLE_BYTES))
+
+
+def _image_keys(folder: str, view: CheckedView) -> list[str]:
+    pictures, count = view.colour, len(view.poses)
+    if pictures.storage == "video":
+        video = _file_digest(file := str(Path(folder, Names(pictures.content)[0])))
+        return [f"{Path(file).name}:{frame}#{_digest(video.encode(), b'%d' % frame)}" for frame in range(count)]
+    if pictures.storage == "array":
+        names = list(map(str, range(count)))
+        digests = [_digest(picture.tobytes()) for picture in pictures.content]
+    else:
+        names = [os.path.normpath(os.path.join(folder, x)) for x in Names(pictures.content)]  # noqa: PTH118
+        digests = list(map(_file_digest, names))
+
+    # Different files with the same bytes but other poses are different views that look alike, such as of a blank wall.
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for frame, digest in enumerate(digests):
+        alike[digest].append(frame)
+    for frames in alike.values():
+        if len({names[x] for x in frames}) > 1 and len({view.poses[x].tobytes() for x in frames}) > 1:
+            for frame in frames:
+                digests[frame] = _digest(digests[frame].encode(), view.poses[frame].astype("<f4").tobytes())
+    return [f"{name.rpartition(os.sep)[2]}#{digest}" for name, digest in zip(names, digests, strict=True)]
+
+
+def frame_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
+    """The group of each frame of each scene. Frames that have an image in common, in any view, are one group."""
+    keys: list[list[str]] = []
+    for scene in scenes:
+        name = scene.key.rpartition("#")[0]
+        images = zip(*(_image_keys(scene.folder, view) for view in scene.views), strict=True)
+        keys += [[f"{name}/{key}" for key in own] for own in images]
+    return _joined(keys)
+
+
+def frame_sides(
+    scenes: Sequence[CheckedScene], captures: np.ndarray, given: bool, holdout_every: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The side that each frame starts on, and whether its capture has a val set of its own.
+
+    Test is what a capture's files name, or else every n-th frame, unless the user has `given` the splits. Frames that
+    nothing names are in train, from which val is then cut.
+    """
+    named: defaultdict[str, set[int]] = defaultdict(set)
+    for scene, capture in zip(scenes, captures.tolist(), strict=True):
+        named[capture].update(np.unique(scene.sides).tolist())
+    sides, has_own_val = [], []
+    for scene, capture in zip(scenes, captures.tolist(), strict=True):
+        own = np.where(scene.sides == NOWHERE, TRAIN, scene.sides).astype(np.uint8)
+        if holdout_every and not given and TEST not in named[capture]:
+            own[::holdout_every] = np.where(own[::holdout_every] == TRAIN, TEST, VAL)
+        sides.append(own)
+        has_own_val.append(np.full(len(own), VAL in named[capture]))
+    return np.concatenate(sides), np.concatenate(has_own_val)

@@ -1,0 +1,117 @@
+"""The two ways to split clips: by whole scenes, or by the frames of each."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from datamodules.core.errors import log
+from datamodules.core.sides import NOWHERE, SPLITS, TRAIN
+from datamodules.core.source import expand_runs, offsets_of
+from datamodules.core.splitting.recordings import digests_of
+from datamodules.core.storage.cache import Cache
+from datamodules.multiview.groups import frame_keys, frame_sides, scene_keys
+from datamodules.multiview.sampling import Pool
+from datamodules.multiview.source import ChosenScene, ClipOptions, MultiViewSource
+
+
+class SplitByScene(MultiViewSource):
+    """A run is a scene. It has rows enough for training or for evaluation, and its split loads the first so many."""
+
+    group_name = "scene"
+
+    def __init__(self, found: list[ChosenScene], options: ClipOptions, cache: Cache | None) -> None:
+        super().__init__(found, options, cache)
+        self.groups = scene_keys([item.scene for item in self.scenes])
+        self.origins = np.array([item.origin for item in self.scenes])
+        clips = [
+            max(item.sampling.training_clips(len(item.scene)), item.sampling.evaluation_clips(len(item.scene)))
+            for item in self.scenes
+        ]
+        self.run_lengths = np.array(clips)
+        self._first_row = offsets_of(clips)
+
+    def shortest_scene(self, item: ChosenScene) -> int:
+        return item.sampling.span
+
+    def pools(self, sides: np.ndarray) -> Iterator[Pool]:
+        held_out = 0
+        for number, (item, side) in enumerate(zip(self.scenes, sides.tolist(), strict=True)):
+            if side == TRAIN:
+                frames = np.flatnonzero(item.scene.trainable)
+                clips = item.sampling.training_clips(len(frames))
+                held_out += len(item.scene) - len(frames)
+            else:
+                frames = np.arange(len(item.scene))
+                clips = item.sampling.evaluation_clips(len(frames))
+            yield Pool(number, frames.astype(np.int32), self._first_row[number] + np.arange(clips), item.sampling)
+        if held_out:
+            log.warning(
+                "%d frame(s) of training scenes are held out by the scenes' own files, and are not used. "
+                "split_by='frame' evaluates on them.",
+                held_out,
+            )
+
+
+class SplitByFrame(MultiViewSource):
+    """A run is a frame. Each split takes its clips from its own frames of a scene, under some of those frames' rows.
+
+    Evaluation uses every frame of its split, so it takes no stride.
+    """
+
+    group_name = "image"
+    rows_span_groups = True
+
+    def __init__(
+        self,
+        found: list[ChosenScene],
+        options: ClipOptions,
+        cache: Cache | None,
+        given: bool,
+        holdout_every: int | None,
+    ) -> None:
+        super().__init__(found, options, cache)
+        scenes, lengths = [item.scene for item in self.scenes], self.lengths_of_scenes
+        captures = scene_keys(scenes)
+        self.groups = frame_keys(scenes)
+        self.origins = np.repeat([item.origin for item in self.scenes], lengths)
+        self.strata = np.repeat(np.unique(digests_of(captures), return_inverse=True)[1], lengths)
+        self.stated_sides, self.has_own_val = frame_sides(scenes, captures, given, holdout_every)
+        # A scene that has any training clip has `num_frames` training frames, and those must have rows enough.
+        self._rows_per_frame = np.array(
+            [math.ceil((x.sampling.clips_per_scene or 1) / options.num_frames) for x in self.scenes]
+        )
+        self.run_lengths = np.repeat(self._rows_per_frame, lengths)
+        self._first_run, self._first_row = offsets_of(lengths), offsets_of(lengths * self._rows_per_frame)
+
+    def shortest_scene(self, item: ChosenScene) -> int:
+        return 1  # its images still count in the leak check
+
+    def pools(self, sides: np.ndarray) -> Iterator[Pool]:
+        unused = np.zeros(NOWHERE, np.int64)
+        for number, item in enumerate(self.scenes):
+            own, rows_each = sides[self._first_run[number] : self._first_run[number + 1]], self._rows_per_frame[number]
+            for side in set(own.tolist()) - {NOWHERE}:
+                if side == TRAIN:
+                    frames, sampling = np.flatnonzero((own == side) & item.scene.trainable), item.sampling
+                    clips = sampling.training_clips(len(frames))
+                else:
+                    frames, sampling = (
+                        np.flatnonzero(own == side),
+                        replace(item.sampling, low=1, high=1, to_the_end=True),
+                    )
+                    clips = sampling.evaluation_clips(len(frames))
+                if not clips:
+                    unused[side] += 1
+                    continue
+                first_rows = self._first_row[number] + rows_each * frames
+                rows = expand_runs(first_rows, np.full(len(frames), rows_each))
+                yield Pool(number, frames.astype(np.int32), rows[np.arange(clips) * len(rows) // clips], sampling)
+        for side in np.flatnonzero(unused):
+            log.warning(
+                "%d scene(s) have too few %s frames for a clip of num_frames=%d, so those frames are not used.",
+                unused[side],
+                SPLITS[side],
+                self.options.num_frames,
+            )
