@@ -9,6 +9,10 @@ data:
   init_args:
     tokenizer: answerdotai/ModernBERT-base
     batch_size: 16
+    # A plain classification table needs these three:
+    # columns: {state: text, target: intent}
+    # question: Which team should answer?
+    # options: [billing, shipping, repairs]
 trainer:
   max_epochs: 4
   gradient_clip_val: 1.0

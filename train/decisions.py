@@ -1,18 +1,23 @@
 """Scores the options of a question. Run as `python -m train.decisions fit --data.path PATH`."""
 
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import torch
+from lightning.pytorch import Callback
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
-from torchmetrics.classification import BinaryCalibrationError
 from transformers import AutoModel
 
 from datamodules import DataError
 from datamodules.core.source import Batch
-from datamodules.decisions import NO_LOGIT, QTYPES
+from datamodules.decisions import NO_LOGIT, QTYPES, DecisionsDataModule, Encoder, answer_records
 from train.base import ReferenceModel, Values
+from train.calibration import CalibrateLastWeights, TemperatureFit, evaluating
 from train.command import script
+from train.decision_scores import DecisionScores
+
+ENCODER_KEY = "record_encoder"
 
 
 def _targets(batch: Batch) -> Tensor:
@@ -25,8 +30,9 @@ class DecisionsModel(ReferenceModel):
     """A Hugging Face encoder, an embedding of the question's type, and a scorer at each option's marker."""
 
     loss_weights: ClassVar = {"label": 1.0, "teacher": 1.0}
-    mean_scores = ("accuracy", "brier")
     headline = "accuracy"
+    calibration_temperature: Tensor
+    """Divides the logits. It is fitted on val at each validation of a fit, and after its last step."""
 
     def __init__(
         self,
@@ -48,7 +54,10 @@ class DecisionsModel(ReferenceModel):
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
         self.temperature, self.distillation = temperature, distillation
-        self.metrics.add_metrics({"calibration_error": BinaryCalibrationError(n_bins=15, validate_args=False)})
+        self.register_buffer("calibration_temperature", torch.ones(()))
+        self.calibrated_at: int | None = None
+        self.record_encoder: Encoder | None = None
+        """What turned the training records into tokens. Checkpoints hold it, for `decide`."""
         if encoder is not None:
             self._build(encoder)
 
@@ -62,10 +71,18 @@ class DecisionsModel(ReferenceModel):
         nn.init.zeros_(self.types.weight)
         self.scorer = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, 1))
 
+    @property
+    def _decisions(self) -> DecisionsDataModule | None:
+        """The Trainer's DataModule, if it is one of decisions."""
+        return self.data if self._trainer is not None and isinstance(self.data, DecisionsDataModule) else None
+
     def setup(self, stage: str) -> None:
-        if self.data is None:
+        self.calibrated_at = None
+        if self._decisions is None:
             return
-        tokenizer = self.data.encoder.tokenizer
+        if stage == "fit" or self.record_encoder is None:
+            self.record_encoder = self._decisions.encoder
+        tokenizer = self._decisions.encoder.tokenizer
         if self.hparams["encoder"] is None:
             self._build(tokenizer.name_or_path)
         config = self.encoder.config
@@ -90,26 +107,124 @@ class DecisionsModel(ReferenceModel):
             losses["teacher"] = self.distillation * self.temperature**2 * divergence[batch["has_teacher"]]
         return losses
 
-    def scores(self, batch: Batch, output: Tensor) -> Values:
-        labelled = batch["labels"] >= 0
-        probabilities = output[labelled].softmax(1)
-        confidence, answer = probabilities.max(1)
-        right = answer == batch["labels"][labelled]
-        self.metrics["calibration_error"].update(confidence, right.long())
-        return {"accuracy": right, "brier": (probabilities - _targets(batch)[labelled]).square().sum(1)}
+    # Scores
 
-    def predictions(self, batch: Batch, output: Tensor) -> dict[str, list[Any]]:
-        locations = self.data.locations(batch["index"].tolist())
-        return {
-            "file": [file for file, _ in locations],
-            "line": [line for _, line in locations],
-            "type": [QTYPES[qtype] for qtype in batch["qtype"].tolist()],
-            "answer": output.argmax(1).tolist(),
-            "probabilities": [
-                p[real].tolist() for p, real in zip(output.softmax(1), batch["marker_mask"], strict=True)
-            ],
-            "truncated": batch["truncated"].tolist(),
-        }
+    def on_validation_epoch_start(self) -> None:
+        self._scores, self._fit = DecisionScores([], self.device), TemperatureFit(self.device)
+
+    def on_test_epoch_start(self) -> None:
+        files = [table.path for table in self._decisions.source.tables] if self._decisions else []
+        self._scores = DecisionScores(files, self.device)
+
+    def scores(self, batch: Batch, output: Tensor) -> Values:
+        """Val is scored without the temperature, which is fitted on it."""
+        temperature, file = 1.0, torch.zeros_like(batch["labels"])
+        if not self.trainer.testing:
+            self.add_to_fit(self._fit, batch, output)
+        else:
+            temperature = float(self.calibration_temperature)
+            if self._decisions:
+                origins = self._decisions.source.rows.arrays["input"][batch["index"].cpu().numpy()]
+                file = torch.from_numpy(origins).to(file)
+        self._scores.update(output.float(), temperature, batch["labels"], _targets(batch), batch["qtype"], file)
+        return {}
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        scores = self._scores.pooled(self._summed_scores())
+        scores.pop("calibration_error_before", None)
+        self._log_scores("val", scores)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            self.adopt(self._fit)
+
+    def on_test_epoch_end(self) -> None:
+        super().on_test_epoch_end()
+        sums = self._summed_scores()
+        temperature = {"calibration_temperature": self.calibration_temperature.float()}
+        self._log_scores("test", self._scores.pooled(sums) | self._scores.parts(sums) | temperature)
+
+    def _summed_scores(self) -> Tensor:
+        return self.trainer.strategy.reduce(self._scores.sums.clone(), reduce_op="sum")
+
+    def _log_scores(self, split: str, scores: Values) -> None:
+        for name, value in scores.items():
+            self.log(f"{split}_{name}", value, prog_bar=name == self.headline, sync_dist=True)
+
+    # Calibration
+
+    def configure_callbacks(self) -> list[Callback]:
+        needed = self.trainer.state.fn == "fit"
+        present = any(isinstance(callback, CalibrateLastWeights) for callback in self.trainer.callbacks)  # type: ignore[attr-defined]
+        return [CalibrateLastWeights()] if needed and not present else []
+
+    def add_to_fit(self, fit: TemperatureFit, batch: Batch, logits: Tensor) -> None:
+        fit.update(logits.float(), batch["marker_mask"], _targets(batch))
+
+    def adopt(self, fit: TemperatureFit) -> bool:
+        """Takes the temperature that `fit` finds on all ranks, and says whether it found one."""
+        self.calibrated_at = self.trainer.global_step
+        if (temperature := fit.temperature(self.trainer)) is not None:
+            self.calibration_temperature.fill_(temperature)
+        return temperature is not None
+
+    def probabilities(self, batch: Batch) -> Tensor:
+        """Calibrated probabilities (B, options)."""
+        return (self(batch) / self.calibration_temperature).softmax(1)
+
+    # Answers
+
+    def predict_step(self, batch: Batch) -> list[dict[str, Any]]:
+        if self._decisions is None:
+            raise ValueError("Predictions name their options, which a loader cannot tell. Pass the DataModule.")
+        return self._decisions.answers(batch["index"].tolist(), self.probabilities(batch))
+
+    def decide(self, records: Any, batch_size: int = 32) -> Any:
+        """Answers one record or many with calibrated probabilities, through the encoder that training used.
+
+        Args:
+            records: A record in the form of the training data, or just its state if training had `question` and
+                `options`. Or many: a list of those, a DataFrame or a Hugging Face `Dataset`.
+            batch_size: Rows in a forward pass.
+
+        Returns:
+            For a flat record, a dict with its kept fields, `question`, `type`, `answer`, `probabilities` and
+            `truncated`. For a record with `questions`, such a dict under each question's name. For many, a list.
+        """
+        if (encoder := self._known_encoder()) is None:
+            raise ValueError("The model has no encoder of records. Fit it on a DataModule, or set record_encoder.")
+
+        def probabilities(batch: Batch) -> Tensor:
+            return self.probabilities({key: value.to(self.device) for key, value in batch.items()})
+
+        with evaluating(self):
+            return answer_records(encoder, records, probabilities, batch_size)
+
+    def _known_encoder(self) -> Encoder | None:
+        if self.record_encoder is None and self._decisions is not None:  # a spawned fit ran in other processes
+            self.record_encoder = self._decisions.encoder
+        return self.record_encoder
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if (encoder := self._known_encoder()) is not None:
+            checkpoint[ENCODER_KEY] = encoder.state
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "state_dict" in checkpoint:  # version 1 had no temperature
+            checkpoint["state_dict"].setdefault("calibration_temperature", torch.ones(()))
+        if self._decisions is not None and self.trainer.state.fn == "fit":
+            return  # training goes on with this run's encoder
+        if ENCODER_KEY in checkpoint:
+            self.record_encoder = Encoder.from_state(checkpoint[ENCODER_KEY])
+        elif encoder := _encoder_of_version_1(checkpoint.get("datamodule_hyper_parameters", {})):
+            self.record_encoder = encoder
+
+
+def _encoder_of_version_1(arguments: dict[str, Any]) -> Encoder | None:
+    """Those checkpoints hold the tokenizer's name. If it leads nowhere now, only `decide` is the worse for it."""
+    names = ("tokenizer", "max_length", "head_length", "strict", "rendering")
+    with suppress(KeyError, DataError):
+        return Encoder(**{name: arguments[name] for name in names})
+    return None
 
 
 if __name__ == "__main__":

@@ -1,24 +1,28 @@
-"""The serialization: `CLS type question: ... SEP (MASK option)... SEP state SEP`."""
+"""A tokenizer, the budgets and the way that records are read: all that decides the ids of a row."""
 
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+import numpy as np
+import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from datamodules.core.errors import DataError, log, whole
 from datamodules.core.storage.cache import digest
-from datamodules.decisions.questions import QTYPES, Question, questions_in
+from datamodules.decisions.layout import Serializer, UnfitRows
+from datamodules.decisions.records import RecordParser
+from datamodules.decisions.tables.memory import as_json
+from datamodules.decisions.tokens import Runs, TextTokenizer
+from datamodules.decisions.values import parse
 
 LONGEST = 8192
-OPTION_TOKENS = 48
-SPARE_TOKENS = 16  # options are squeezed once they leave the question fewer than this
-LEAST_QUESTION_TOKENS, LEAST_OPTION_TOKENS = 8, 4
 _UNLIMITED = 1 << 30
+_ROLES = ("cls_token", "sep_token", "mask_token", "pad_token", "unk_token")
 
 
 class Encoded(NamedTuple):
@@ -65,11 +69,19 @@ class Encoder:
         max_length: Tokens in a row. If unset, the model's limit, at most 8192.
         head_length: The budget for the question and the options.
         strict: Whether to refuse a row rather than cut it, or erase a mask token in its text.
+        **reading: How records are read: `rendering`, `columns`, `question`, `options`, `max_options`, `keep` and
+            `null_criteria`, as for `DecisionsDataModule`.
     """
 
     def __init__(
-        self, tokenizer: Any, max_length: int | None = None, head_length: int = 256, strict: bool = False
+        self,
+        tokenizer: Any,
+        max_length: int | None = None,
+        head_length: int = 256,
+        strict: bool = False,
+        **reading: Any,
     ) -> None:
+        self.parser = RecordParser(**reading)
         self.tokenizer = tokenizer = _load(tokenizer)
         name = getattr(tokenizer, "name_or_path", "") or "The tokenizer"
         if not hasattr(tokenizer, "backend_tokenizer"):
@@ -81,7 +93,7 @@ class Encoder:
             )
         self.cls, self.sep, self.mask, self.pad = special.values()
         self._reserved = frozenset(special.values()) - {tokenizer.unk_token_id}
-        self._mask_text = tokenizer.mask_token
+        self.vocabulary_size = len(tokenizer)
         limit = _model_limit(tokenizer)
         if limit is None and max_length is None:
             log.warning("%s states no length limit, so rows are cut at %d tokens. Pass max_length.", name, LONGEST)
@@ -91,25 +103,51 @@ class Encoder:
         check_lengths(max_length, head_length)
         if self.max_length <= head_length + 4:
             raise DataError(f"{name}: its model takes {self.max_length} tokens. Pass a head_length well below that.")
-        self.head_length, self.strict = head_length, strict
+        self.head_length, self.strict, self._model_limit = head_length, strict, limit or max(LONGEST, self.max_length)
 
     @cached_property
-    def _backend(self) -> Tokenizer:
-        """A copy of our own, in which text that spells a special token stays text."""
-        backend = Tokenizer.from_str(self.tokenizer.backend_tokenizer.to_str())
-        backend.no_padding()
-        backend.no_truncation()
-        backend.encode_special_tokens = True
-        return backend
+    def serializer(self) -> Serializer:
+        """Lays out many questions at once, with a copy of the tokenizer that is ours alone."""
+        mask = self.tokenizer.mask_token
+        tokenize = TextTokenizer(self.tokenizer.backend_tokenizer.to_str(), mask, self._reserved)
+        budgets = self.max_length, self.head_length, self.strict, self._model_limit
+        return Serializer(tokenize, self.cls, self.sep, self.mask, self.pad, mask, *budgets)
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the tokenizer's content."""
         special = [self.cls, self.sep, self.mask, self.pad, sorted(self._reserved)]
-        return digest(self._backend.to_str(), special)
+        return digest(self.serializer.tokenize.backend.to_str(), special)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every argument but the tokenizer, as plain values."""
+        budgets = {"max_length": int(self.max_length), "head_length": int(self.head_length), "strict": self.strict}
+        return budgets | self.parser.settings
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """The whole encoder, tokenizer included, in a form that a checkpoint can hold."""
+        definition = zlib.compress(self.serializer.tokenize.backend.to_str().encode(), 1)
+        return {
+            "tokenizer": torch.tensor(np.frombuffer(definition, np.uint8)),
+            "special_tokens": {role: getattr(self.tokenizer, role) for role in _ROLES},
+            "model_limit": int(self._model_limit),
+            "settings": self.settings,
+        }
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        """The encoder whose `state` this is. It needs no file and no network."""
+        backend = Tokenizer.from_buffer(zlib.decompress(state["tokenizer"].cpu().numpy().tobytes()))
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=backend, model_max_length=state["model_limit"], **state["special_tokens"]
+        )
+        return cls(tokenizer, **state["settings"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in self.__dict__.items() if key != "_backend"}  # pickling loses its flag
+        """Pickling our copy of the tokenizer would lose the flag that keeps special tokens out of text."""
+        return {key: value for key, value in self.__dict__.items() if key not in ("serializer", "state")}
 
     def __call__(self, row: Mapping[str, Any]) -> Encoded:
         """Encodes one flat row: `state`, `question`, `options` and optionally `type`."""
@@ -118,92 +156,21 @@ class Encoder:
             raise DataError(f"The record has {len(encoded)} questions. Use encode_record.")
         return encoded[0]
 
-    def encode_record(self, record: Mapping[str, Any], rendering: str = "julia") -> list[Encoded]:
-        """Encodes each question of a record, which may be flat or have several."""
+    def encode_record(self, record: Mapping[str, Any], rendering: str | None = None) -> list[Encoded]:
+        """Encodes each question of a record, which may be flat or have several. `rendering` replaces our own."""
+        parser = self.parser
+        if rendering is not None:
+            parser = RecordParser(**dict(parser.settings, rendering=rendering))
         try:
-            questions = questions_in(record, rendering)
-            tokens = self.tokenize(questions)
-            return [self.lay_out(question, tokens) for question in questions]
+            questions = parser(parser.fields(parse(as_json(record, parser.wanted()))))
+            layout = self.serializer(questions)
         except ValueError as error:
             raise DataError(f"The row cannot be encoded: {error}") from None
-
-    def tokenize(self, questions: Iterable[Question]) -> dict[str, list[int]]:
-        """The ids of each distinct text in these questions, from one parallel call."""
-        texts = list({text: None for question in questions for text in _texts(question)})
-        cleaned = [text.replace(self._mask_text, " ") for text in texts]
-        encodings = self._backend.encode_batch_fast(cleaned, add_special_tokens=False)
-        return {text: self._unreserved(encoding.ids) for text, encoding in zip(texts, encodings, strict=True)}
-
-    def _unreserved(self, ids: list[int]) -> list[int]:
-        """Some vocabularies reach a special token from plain text as well. It is then spelled out."""
-        if self._reserved.isdisjoint(ids):
-            return ids
-        result = []
-        for token in ids:
-            if token in self._reserved:
-                letters = self._backend.encode(
-                    " ".join(str(self._backend.id_to_token(token))), add_special_tokens=False
-                )
-                result += [letter for letter in letters.ids if letter not in self._reserved]
-            else:
-                result.append(token)
-        return result
-
-    def lay_out(self, question: Question, tokens: Mapping[str, list[int]]) -> Encoded:
-        """Fits a question into the budgets. A fault is a plain `ValueError`."""
-        texts = _texts(question)
-        if self.strict and any(self._mask_text in text for text in texts):
-            raise ValueError(f"holds the mask token {self._mask_text}, which strict=True refuses.")
-        state, head, *whole_options = [tokens[text] for text in texts]
-        options, budget = self._fit_options(whole_options)
-        options_cut = options is not whole_options
-        if self.strict and (options_cut or len(head) > budget):
-            raise ValueError(
-                f"its question and options do not fit head_length={self.head_length} uncut, with at most "
-                f"{OPTION_TOKENS} tokens an option, and strict=True refuses to cut."
-            )
-        self._check_distinct(question, options, options_cut)
-        ids = [self.cls, *head[: max(LEAST_QUESTION_TOKENS, budget)], self.sep]
-        head_cut = len(ids) - 2 < len(head)
-        *markers, end = accumulate([len(option) + 1 for option in options], initial=len(ids))
-        for option in options:
-            ids.append(self.mask)
-            ids += option
-        room = self.max_length - end - 2
-        if room < 1:
-            raise ValueError(f"its question and options leave no room for the state in max_length={self.max_length}.")
-        if self.strict and len(state) > room:
-            raise ValueError(
-                f"its state has {len(state):,} tokens and room for {room:,}, and strict=True refuses to cut."
-            )
-        ids.append(self.sep)
-        ids += state[:room]
-        ids.append(self.sep)
-        return Encoded(ids, markers, question.qtype, options_cut or head_cut or len(state) > room, end)
-
-    def _fit_options(self, options: list[list[int]]) -> tuple[list[list[int]], int]:
-        """The options, as the same list if none is cut, and the tokens that they leave for the question."""
-        lengths, cap = list(map(len, options)), OPTION_TOKENS
-        if self.head_length - len(options) - sum([min(length, cap) for length in lengths]) < SPARE_TOKENS:
-            cap = min(cap, max(LEAST_OPTION_TOKENS, (self.head_length - SPARE_TOKENS) // len(options)) - 1)
-        if max(lengths) > cap:
-            options = [option[:cap] for option in options]
-        return options, self.head_length - len(options) - sum(map(len, options))
-
-    def _check_distinct(self, question: Question, options: list[list[int]], cut: bool) -> None:
-        if not all(options):
-            place = options.index([])
-            raise ValueError(f"option {place} ({question.options[place][:80]!r}) gives no tokens. Reword it.")
-        if len(set(map(tuple, options))) == len(options):
-            return
-        second = next(place for place, option in enumerate(options) if option in options[:place])
-        first = options.index(options[second])
-        remedy = "Put what differs first, or raise head_length" if cut else "Reword one, or use another tokenizer"
-        raise ValueError(
-            f"options {first} and {second} ({question.options[first][:80]!r} and {question.options[second][:80]!r}) "
-            f"become identical tokens{' when cut' * cut}, so the model cannot tell them apart. {remedy}."
-        )
-
-
-def _texts(question: Question) -> list[str]:
-    return [question.state, f"{QTYPES[question.qtype]} question: {question.text}", *[" " + x for x in question.options]]
+        except UnfitRows as error:
+            raise DataError(*(f"The row cannot be encoded: {cause}" for cause in error.causes.values())) from None
+        rows, markers = Runs(layout.ids, layout.starts, layout.lengths), Runs.end_to_end(layout.markers, layout.counts)
+        cut, ends = layout.truncated.tolist(), layout.options_end.tolist()
+        return [
+            Encoded(rows.one(row).tolist(), markers.one(row).tolist(), question.qtype, cut[row], ends[row])
+            for row, question in enumerate(questions)
+        ]

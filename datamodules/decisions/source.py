@@ -1,109 +1,108 @@
-"""Tokenized rows, gathered from flat arrays into padded batches."""
+"""The rows of decision tables, tokenized once into the cache."""
 
-from collections.abc import Mapping, Sequence
+import gc
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from datamodules.core.context import Context
-from datamodules.core.errors import Problems, log
-from datamodules.core.source import Batch, Source, offsets_of, spread
-from datamodules.core.storage.cache import Cache
-from datamodules.core.storage.paths import Input
-from datamodules.decisions.build import LAYOUT, ROW, Builder
+from datamodules.core.errors import log, printable
+from datamodules.core.source import Batch, Source, spread
+from datamodules.core.storage.cache import Arrays, Cache
+from datamodules.decisions.build import LAYOUT, SHOWN_CHARACTERS, Builder
+from datamodules.decisions.checks import TableChecks
 from datamodules.decisions.encoder import Encoder
-from datamodules.decisions.questions import MAX_OPTIONS, QTYPES
-from datamodules.decisions.shuffle import shuffle_options
+from datamodules.decisions.layout import BLOCK
+from datamodules.decisions.questions import QTYPES
+from datamodules.decisions.rows import NOTHING, Draw, EncodedRows
+from datamodules.decisions.tables.base import Table
+from datamodules.decisions.tables.memory import InMemory
 
-NO_LABEL = -100  # what torch's cross-entropy ignores
-NO_LOGIT = -1e4
-MULTIPLE = 8  # batches are padded to this, for tensor cores
+CACHE_BYTES_A_BYTE = 3  # an estimate
+TOKENS_AT_ONCE = 1 << 16
+NO_GROUP = "(none)"  # the key of rows that lack the field of `group_by`, as only those to predict may
 
 
 @dataclass(frozen=True)
-class Options:
-    rendering: str
+class Settings:
     group_by: str | None
     require_teacher: bool
     bucket_by_length: bool
     shuffle_options: bool
 
 
-def _prefix_masks(width: int, dtype: type) -> np.ndarray:
-    """A table whose row `n` starts with `n` ones, as a view of one short array."""
-    return sliding_window_view((np.arange(2 * width) < width).astype(dtype), width)[::-1]
+@contextmanager
+def _no_cycle_collection() -> Iterator[None]:
+    """Records hold no cycles, yet so many of them set off full collections that those took a third of a build."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class DecisionsSource(Source):
+    """A row is one question about one state. It needs no hook: the compact batch is what the model gets."""
+
     cheap_reads = True
 
-    def __init__(self, inputs: Sequence[Input], encoder: Encoder, options: Options, cache: Cache) -> None:
-        self.inputs, self.encoder, self.options = inputs, encoder, options
-        files = [item.path for item in inputs]
-        build = Builder(files, encoder, options.rendering, options.group_by)
-        settings = [encoder.fingerprint, encoder.max_length, encoder.head_length, encoder.strict]
-        settings += [options.rendering, options.group_by]
-        size = 3 * sum(file.stat().st_size for file in files if file.exists())
-        arrays = cache.arrays("decisions", files, build, settings, size, LAYOUT)
-        self._columns = dict(zip(ROW, arrays["rows"].T, strict=True))
-        self.origins, self.groups, self.group_name = self._columns["file"], arrays["groups"], "state"
-        if options.group_by is not None:
-            self.groups, self.group_name = arrays["names"][self.groups], f"field {options.group_by}"
-        self._check_files()
-        self._length, self._count = (self._columns[name].astype(np.int64) for name in ("length", "options"))
-        self._first_token, self._first_option = offsets_of(self._length), offsets_of(self._count)
-        self._qtype, self._truncated = self._columns["qtype"].astype(np.int64), self._columns["truncated"] > 0
-        self._labels = np.where(self._columns["label"] < 0, NO_LABEL, self._columns["label"]).astype(np.int64)
-        self._any = {name: bool(self._columns[f"has_{name}"].any()) for name in ("soft", "teacher")}
-        self._tokens = sliding_window_view(arrays["tokens"], encoder.max_length)
-        self._by_option = {
-            name: sliding_window_view(arrays[name], MAX_OPTIONS) for name in ("markers", "soft", "teacher")
-        }
-        self._attended, self._marked = (_prefix_masks(encoder.max_length, np.int64), _prefix_masks(MAX_OPTIONS, bool))
-        if options.bucket_by_length:
-            eighths = -(-self._length // MULTIPLE)
-            self.lengths = eighths.astype(np.min_scalar_type(eighths.max()))
-        if cut := int(self._truncated.sum()):
+    def __init__(
+        self, tables: Sequence[Table], splits: Sequence[str | None], encoder: Encoder, settings: Settings, cache: Cache
+    ) -> None:
+        self.tables, self.encoder, self.settings = tables, encoder, settings
+        arrays = self._cached_arrays(cache)
+        self.rows = EncodedRows(arrays, encoder.max_length)
+        self.checks = TableChecks(self.rows, tables, splits)
+        self.checks.run(settings.require_teacher, settings.group_by)
+        self.origins = arrays["input"]
+        if settings.group_by is None:
+            self.groups, self.group_name = arrays["group"], "state"
+            if not np.array_equal(arrays["former_group"], self.groups):
+                self.former_groups = arrays["former_group"]
+        else:
+            _, first, group_of_row = np.unique(arrays["group"], return_index=True, return_inverse=True)
+            names = np.array([self.rows.text(number) or NO_GROUP for number in arrays["shown"][first].tolist()], str)
+            self.groups, self.group_name = names[group_of_row], f"field {settings.group_by}"
+        if settings.bucket_by_length:
+            blocks = -(-arrays["length"] // BLOCK)
+            self.lengths = blocks.astype(np.min_scalar_type(blocks.max()))
+        if hasattr(Source, "read_steps"):
+            self.rows_at_once = (max(1, int(TOKENS_AT_ONCE / arrays["length"].mean())), 0)
+        if cut := int(arrays["truncated"].sum()):
             log.warning(
                 "%s of %s rows were truncated to fit max_length=%d and head_length=%d; the first is %s.",
-                *(f"{cut:,}", f"{len(self._length):,}", encoder.max_length, encoder.head_length),
-                self._where(int(self._truncated.argmax())),
+                *(f"{cut:,}", f"{len(self.rows):,}", encoder.max_length, encoder.head_length),
+                printable(self.checks.where(int(arrays["truncated"].argmax()))),
             )
 
+    def _cached_arrays(self, cache: Cache) -> Arrays:
+        tables, group_by = self.tables, self.settings.group_by
+        files = [table.path for table in tables if not isinstance(table, InMemory)]
+        contents = [[number, table.digest] for number, table in enumerate(tables) if isinstance(table, InMemory)]
+        # As text, because a digest ignores the order of a dict, and that of `options` matters.
+        choices = [self.encoder.fingerprint, json.dumps(self.encoder.settings), group_by, contents]
+        size = CACHE_BYTES_A_BYTE * sum(table.size for table in tables)
+        with _no_cycle_collection():
+            return cache.arrays("decisions", files, Builder(tables, self.encoder, group_by), choices, size, LAYOUT)
+
     def location(self, row: int) -> tuple[str, int]:
-        return str(self.inputs[self._columns["file"][row]].path), int(self._columns["line"][row])
+        return str(self.tables[self.rows.arrays["input"][row]].path), int(self.rows.arrays["line"][row])
 
-    def _where(self, row: int) -> str:
-        return "{}: line {}".format(*self.location(row))
-
-    def _check_files(self) -> None:
-        """What depends on a file as a whole, or on the split that it was given for."""
-        edges = np.searchsorted(self._columns["file"], np.arange(len(self.inputs) + 1))
-        with Problems() as problems:
-            for item, start, end in zip(self.inputs, edges, edges[1:], strict=False):
-                taught = self._columns["has_teacher"][start:end] > 0
-                if start == end:
-                    problems.add(f"{item.path}: holds no rows.")
-                if item.split == "predict" or start == end:
-                    continue
-                if not taught.all() and (
-                    taught.any() or (self.options.require_teacher and item.split in (None, "train"))
-                ):
-                    cause = (
-                        f"line {self.location(start + taught.argmax())[1]} has"
-                        if taught.any()
-                        else "require_teacher needs"
-                    )
-                    problems.add(f'{self._where(start + taught.argmin())}: has no "teacher_logits", which {cause}.')
-                if self.options.group_by is not None and (missing := self.groups[start:end] == "").any():
-                    problems.add(
-                        f"{self._where(start + missing.argmax())}: has no {self.options.group_by!r} to group by."
-                    )
+    def label(self, key: Any) -> str:
+        if self.settings.group_by is not None or not len(rows := np.flatnonzero(self.groups == key)):
+            return repr(key)
+        text = self.rows.text(self.rows.arrays["shown"][rows[0]])
+        return repr(text + "..." * (len(text) == SHOWN_CHARACTERS))
 
     def fit(self, rows: np.ndarray, stored: dict[str, Any] | None) -> dict[str, Any]:
-        fitted = {"tokenizer": self.encoder.fingerprint, "rendering": self.options.rendering}
+        fitted = {"tokenizer": self.encoder.fingerprint, "rendering": self.encoder.parser.rendering}
         for name in fitted:
             if stored and stored[name] != fitted[name]:
                 log.warning("The %s is not the one that the checkpoint was trained with, so ids differ.", name)
@@ -111,51 +110,35 @@ class DecisionsSource(Source):
 
     def supervised(self, rows: np.ndarray) -> np.ndarray:
         """Which rows have a label or a teacher."""
-        return (self._labels[rows] >= 0) | (self._columns["has_teacher"][rows] > 0)
+        return (self.rows.arrays["label"][rows] >= 0) | (self.rows.arrays["first_teacher"][rows] != NOTHING)
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
-        lengths, counts, first = self._length[rows], self._count[rows], self._first_option[rows]
-        width = -(-max(lengths.tolist(), default=1) // MULTIPLE) * MULTIPLE  # slicing caps it at max_length
-        slots = max(counts.tolist(), default=2)
-        attention, marked = self._attended[lengths, :width], self._marked[counts, :slots]
-        ids = self._tokens[self._first_token[rows], :width].astype(np.int64)
-        np.copyto(ids, self.encoder.pad, where=attention == 0)
-        batch = {
-            "input_ids": ids,
-            "attention_mask": attention,
-            "marker_pos": np.multiply(self._by_option["markers"][first, :slots], marked, dtype=np.int64),
-            "marker_mask": marked,
-            "qtype": self._qtype[rows],
-            "labels": self._labels[rows],
-            "truncated": self._truncated[rows],
-        }
-        if self._any["soft"]:
-            soft, hard = (self._by_option["soft"][first, :slots] * marked, batch["labels"][:, None] == np.arange(slots))
-            batch["soft_labels"] = np.where(self._columns["has_soft"][rows, None], soft, hard)
-        if self._any["teacher"]:
-            taught = batch["has_teacher"] = self._columns["has_teacher"][rows] > 0
-            batch["teacher_logits"] = np.where(
-                marked & taught[:, None], self._by_option["teacher"][first, :slots], NO_LOGIT
-            )
-        if self.options.shuffle_options:
-            batch["option_order"] = np.tile(np.arange(slots), (len(rows), 1))
-            if context.training:
-                shuffle_options(
-                    batch, self._columns["options_end"][rows], context.random_array(slots, stream="options")
-                )
+        (batch,) = self.rows.batches(rows, [len(rows)], self._option_draws(context))
+        del batch["index"]
         return batch
 
+    def read_steps(self, context: Context, sizes: list[int]) -> Iterator[Batch]:
+        return self.rows.batches(context.rows, sizes, self._option_draws(context))
+
+    def _option_draws(self, context: Context) -> Draw | None:
+        if not self.settings.shuffle_options:
+            return None
+        if context.training:
+            return partial(context.random_array, stream="options")
+        return lambda slots: np.zeros((len(context.rows), slots))
+
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        arrays = self.rows.arrays
         facts: dict[str, Any] = {
             "max_length": self.encoder.max_length,
-            "tokens_per_row": spread(self._length),
-            "options_per_row": spread(self._count),
-            "truncated_rows": int(self._truncated.sum()),
-            "unlabelled_rows": int((self._labels < 0).sum()),
-            "soft_labelled_rows": int(self._columns["has_soft"].sum()),
-            "rows_with_teacher": int(self._columns["has_teacher"].sum()),
+            "tokens_per_row": spread(arrays["length"]),
+            "options_per_row": spread(arrays["options"]),
+            "truncated_rows": int(arrays["truncated"].sum()),
+            "unlabelled_rows": int((arrays["label"] < 0).sum()),
+            "soft_labelled_rows": int((arrays["first_soft"] != NOTHING).sum()),
+            "rows_with_teacher": int((arrays["first_teacher"] != NOTHING).sum()),
         }
         for qtype, name in enumerate(QTYPES):
-            if len(labels := self._labels[(self._qtype == qtype) & (self._labels >= 0)]):
+            if len(labels := arrays["label"][(arrays["qtype"] == qtype) & (arrays["label"] >= 0)]):
                 facts[f"{name}_labels"] = {str(label): int(count) for label, count in enumerate(np.bincount(labels))}
         return facts

@@ -5,6 +5,8 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
+from datamodules import DecisionsDataModule
+
 SPECIAL = {
     "pad_token": "[PAD]",
     "unk_token": "[UNK]",
@@ -37,3 +39,7 @@ def write_encoder(folder):
 def write_rows(file, rows):
     file.write_text("".join(f"{row if isinstance(row, str) else json.dumps(row)}\n" for row in rows), encoding="utf-8")
     return file
+
+
+def batches_of(path, tokenizer, **options):
+    return list(DecisionsDataModule({"test": path}, tokenizer, **options).test_dataloader())

@@ -96,3 +96,12 @@ def test_the_default_length_is_the_models_real_limit(encoder_folder):
 def test_a_tokenizer_without_the_special_tokens_is_refused():
     with pytest.raises(DataError, match="no mask or pad token"):
         Encoder(make_tokenizer(mask_token=None, pad_token=None))
+
+
+def test_an_encoder_is_whole_again_from_its_state():
+    tokenizer = make_tokenizer(model_max_length=300)
+    tokenizer.add_tokens(["card"])
+    encoder = Encoder(tokenizer, head_length=40, rendering="laya", question="?", options={"k": "a", "j": "b"})
+    again = Encoder.from_state(encoder.state)
+    assert (again.fingerprint, again.settings) == (encoder.fingerprint, encoder.settings)
+    assert again({"state": ["my card [SEP]"] * 99}) == encoder({"state": ["my card [SEP]"] * 99})

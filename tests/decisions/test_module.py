@@ -1,4 +1,6 @@
 import json
+import re
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -6,10 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules import DataError, DecisionsDataModule
-from datamodules.decisions import build, jsonl
+from datamodules import Context, DataError, DecisionsDataModule
+from datamodules.decisions import build
+from datamodules.decisions.tables import text
 from datamodules.testing import DataModuleContract, assert_same
-from tests.decisions.helpers import ROW, WORDS, make_tokenizer, write_rows
+from tests.decisions.helpers import ROW, WORDS, batches_of, make_tokenizer, write_rows
+from tests.devices import META, watch
 
 TOKENIZER = make_tokenizer(model_max_length=512)
 
@@ -72,8 +76,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(make, tmp_path, newline
         clean[0] | {"target": 1.0, "type": None, "teacher_logits": None, "extra": [1]},
         clean[1] | {"type": "Choice"},
     ]
-    text = "\n".join(["# made by hand", json.dumps(messy[0]), "  ", json.dumps(messy[1], ensure_ascii=False)])
-    (tmp_path / "messy.jsonl").write_text(text, encoding="utf-8-sig", newline=newline)
+    content = "\n".join(["# made by hand", json.dumps(messy[0]), "  ", json.dumps(messy[1], ensure_ascii=False)])
+    (tmp_path / "messy.jsonl").write_text(content, encoding="utf-8-sig", newline=newline)
     module = DecisionsDataModule({"test": tmp_path / "messy.jsonl"}, TOKENIZER)
     assert_same(list(module.test_dataloader()), list(make(clean).test_dataloader()))
     assert [line for _, line in module.locations([0, 1])] == [2, 4]
@@ -99,7 +103,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(make, tmp_path, newline
         (ROW | {"qtype": "score"}, 'no "type"'),
         (ROW | {"type": "noul"}, "ordered"),
         (ROW | {"type": "noul", "options": ["true", "false"]}, "ordered"),
-        *((ROW | {"target": target}, '"target" must be') for target in (3, -1, 0.5, True, "1")),
+        *((ROW | {"target": target}, '"target" must be') for target in (3, -1, 0.5, True, "3", "d", [1])),
         *(
             (ROW | {"teacher_logits": x}, "3 finite numbers")
             for x in ([1, 2], [1, 2, 1e39], [1, 2, 10**400], [1, 2, None])
@@ -124,7 +128,7 @@ def test_files_that_cannot_be_text_rows_are_refused(make, tmp_path, monkeypatch)
         (tmp_path / "rows.jsonl").write_text(json.dumps(ROW | {"state": "café"}, ensure_ascii=False), encoding=encoding)
         with pytest.raises(DataError, match="line 1: is not UTF-8"):
             module.setup()
-    monkeypatch.setattr(jsonl, "MAX_LINE", 50)
+    monkeypatch.setattr(text, "MAX_RECORD", 50)
     with pytest.raises(DataError, match="line 1 is longer than the limit"):
         module.setup()
 
@@ -216,3 +220,95 @@ def test_shuffled_options_equal_encoding_the_reordered_row(tmp_path_factory, sha
             assert order == batch["option_order"][at][real].tolist()
             orders.add((index, *order))
     assert [sum(order[0] == n for order in orders) > 1 for n in range(len(rows))] == [choice for _, choice in shapes]
+
+
+@settings(max_examples=15)
+@given(st.lists(st.lists(st.integers(0, 39), max_size=4), min_size=1, max_size=5), st.booleans())
+def test_steps_that_are_read_together_equal_those_read_alone(steps, training):
+    rows = [
+        ROW | {"state": "a " * n, "options": list("abcde"[: 2 + n % 4]), "teacher_logits": list(range(2 + n % 4))}
+        for n in range(40)
+    ]
+    source = DecisionsDataModule({"test": rows}, TOKENIZER, 45, 30, shuffle_options=True).source
+
+    def read(steps):
+        context = Context("train" if training else "val", 1, 0, np.array([*chain(*steps)], np.int64))
+        return list(source.read_steps(context, [len(step) for step in steps]))
+
+    together = read(steps)
+    assert_same(together, [read([step])[0] for step in steps])
+    assert all(value.is_contiguous() for batch in together for value in batch.values())
+
+
+def test_a_batch_crosses_to_a_device_without_a_wait(make):
+    loader = make([ROW, ROW], num_workers=0, shuffle_options=True).test_dataloader().to(META)
+    batch, traffic = watch(lambda: next(iter(loader)))
+    assert batch["input_ids"].device == META
+    assert not traffic.waits
+
+
+def desk(**criteria):
+    return {"state": str(criteria), "questions": {"desk": {"instructions": "?", "criteria": criteria}}}
+
+
+def test_a_null_criterion_that_could_be_padding_is_refused_until_the_user_says(make, caplog):
+    def counts(rows, **options):
+        return next(iter(make(rows, **options).test_dataloader()))["marker_mask"].sum(1).tolist()
+
+    padded = [desk(a="x", b="y", c=None), desk(a=None, b="y", c="z")]
+    for rendering in ("julia", "laya"):
+        with pytest.raises(DataError, match=r"line \d: question 'desk'.*null.*either.*null_criteria"):
+            counts(padded, rendering=rendering)
+        assert counts(padded, rendering=rendering, null_criteria="padding") == [2, 2]
+        assert counts(padded, rendering=rendering, null_criteria="option") == [3, 3]
+    assert "null criterion" not in caplog.text
+    assert counts([padded[0], padded[0], desk(a="x", c="z")], rendering="laya") == [3, 3, 2]
+    assert "read as an option with no description" in caplog.text
+
+
+@pytest.mark.parametrize("limit", [2048, 512])
+@pytest.mark.parametrize("form", ["the card is my {:02}", "{:02} is the card"])
+def test_many_options_load_with_the_head_length_that_the_error_gives(limit, form):
+    options = [form.format(number) for number in range(77 if limit > 512 or form[0] == "{" else 60)]
+    rows, tokenizer = (
+        [{"state": f"{n}", "target": options[n]} for n in range(30)],
+        make_tokenizer(model_max_length=limit),
+    )
+    table = {"question": "?", "options": options, "max_options": 77}
+    with pytest.raises(DataError, match=r"head_length=\d+") as caught:
+        batches_of(rows, tokenizer, **table)
+    (problem,) = caught.value.problems
+    length = int(re.search(r"head_length=(\d+)", problem)[1])
+    if "a model that takes more" in problem:
+        assert length > limit - 5
+    else:
+        (batch,) = batches_of(rows, tokenizer, head_length=length, **table)
+        assert batch["labels"].tolist() == list(range(30))
+        assert limit == 512 or not batch["truncated"].any()
+
+
+def test_all_of_banking77s_intents_load(real):
+    rows = [json.loads(line) for line in (real / "decisions/banking77_flat.jsonl").read_text("utf-8").splitlines()]
+    table = [{"state": row["state"], "target": row["options"][row["target"]]} for row in rows[:64]]
+    intents, tokenizer = (
+        sorted({text for row in rows for text in row["options"]}),
+        make_tokenizer(model_max_length=4096),
+    )
+    batch = batches_of(table, tokenizer, head_length=2048, question="?", options=intents, max_options=77)[0]
+    assert batch["marker_pos"].shape == (32, 77)
+    assert [intents[label] for label in batch["labels"]] == [row["target"] for row in table[:32]]
+
+
+def test_answers_carry_kept_fields_names_and_keys_across_chunks(make, monkeypatch, caplog):
+    monkeypatch.setattr(build, "CHUNK_ROWS", 2)
+    questions = {name: {"type": "noul", "instructions": "?"} for name in ("vip", "new", "é")}
+    rows = [{"state": "a", "no": 7, "tags": ["x"], "questions": questions}, ROW, desk(p="x", q="y") | {"no": "z"}]
+    module = make(rows, columns={"id": "no"}, keep=["id", "tags", "typo"])
+    answers = module.answers(range(5), torch.tensor([[0.25, 0.75, 0]] * 5))
+    assert [(x.get("id"), x["question"], x["answer"], x["line"]) for x in answers] == [
+        *((7, name, "true", 1) for name in questions),
+        (None, "which?", "b", 2),
+        ("z", "desk", "q", 3),
+    ]
+    assert (answers[2]["tags"], answers[4]["probabilities"]) == (["x"], {"p": 0.25, "q": 0.75})
+    assert "No record has 'typo'" in caplog.text

@@ -1,0 +1,1 @@
+"""Readers that give the records of a file or of data in Python, one at a time."""

@@ -1,0 +1,69 @@
+"""Which files of a folder are data, and which reader takes each."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from datamodules.core.errors import DataError, Problems, log, printable
+from datamodules.core.storage.paths import search
+from datamodules.decisions.records import RecordParser
+from datamodules.decisions.tables.arrow import Parquet
+from datamodules.decisions.tables.base import Table
+from datamodules.decisions.tables.text import COMPRESSIONS, Delimited, JsonLines, JsonValues, first_line, format_suffix
+
+TEXT_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+UNREAD_SUFFIXES = (
+    *(".arrow", ".feather", ".avro", ".orc", ".xlsx", ".xls", ".ods", ".pkl", ".pickle", ".sqlite"),
+    *(".zst", ".zstd", ".lz4", ".br", ".zip", ".7z", ".tar", ".tgz", ".rar"),
+)
+"""Files that are likely to be data, and so are refused rather than passed over."""
+SUFFIXES = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, *COMPRESSIONS, *UNREAD_SUFFIXES)
+METADATA_BYTES = 1 << 24
+_FORMATS = "JSONL, JSON, CSV, TSV or Parquet"
+
+
+def find_tables(path: Path, state_column: str) -> list[Path]:
+    """`path` if it is a file, else the data files below it. One that cannot be read is an error."""
+    files = [path]
+    if path.is_dir():
+        found = search(path, lambda file: file.suffix.lower() in SUFFIXES and not file.is_dir())
+        files = [file for file in found if not _is_metadata(file, state_column)]
+        if not files:
+            raise DataError(f"{path}: holds no {_FORMATS} file.")
+    with Problems() as problems:
+        for file in files:
+            packed = file.suffix.lower() in COMPRESSIONS and format_suffix(file) not in TEXT_SUFFIXES
+            if {file.suffix.lower(), format_suffix(file)} & {*UNREAD_SUFFIXES} or (packed and file != path):
+                problems.add(
+                    f"{file}: is not {_FORMATS}. Convert it, load it in Python and pass the table, or leave it out "
+                    "with a glob such as 'folder/*.jsonl'."
+                )
+    return files
+
+
+def _is_metadata(file: Path, state_column: str) -> bool:
+    """Whether this is one JSON object with no records in it, such as a split file or a config."""
+    if file.suffix.lower() != ".json":
+        return False
+    with suppress(OSError, ValueError, RecursionError):
+        if file.stat().st_size <= METADATA_BYTES and first_line(file).startswith("{"):
+            content = json.loads(text := file.read_text("utf-8-sig"))
+            holds_objects = any(isinstance(x, list) and x and isinstance(x[0], dict) for x in content.values())
+            if not holds_objects and not any(f'"{name}":' in text for name in (state_column, "state")):
+                log.warning("%s holds no records, so it is not read as data.", printable(file))
+                return True
+    return False
+
+
+def table_of(file: Path, parser: RecordParser, group_by: str | None) -> Table:
+    """The suffix decides. A `.json` file may be JSONL too, and a file of any unknown suffix is taken for JSONL."""
+    suffix = format_suffix(file)
+    reader: type[Table] = JsonLines
+    if suffix in PARQUET_SUFFIXES:
+        reader = Parquet
+    elif suffix in (".csv", ".tsv"):
+        reader = Delimited
+    elif suffix == ".json" and ((line := first_line(file)).startswith("[") or line == "{"):
+        reader = JsonValues
+    return reader(file, parser, group_by)
