@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import interpolate
 
-from datamodules import Context, LiberoDataModule, MultiViewDataModule
+from datamodules import Context, LiberoDataModule, MultiViewDataModule, RobotDataModule
 from datamodules.core.loading.batches import take_rows
 from datamodules.testing import assert_same
 from tests.devices import META, watch
@@ -190,6 +190,14 @@ def test_robot_cameras_draw_apart_and_depth_goes_with_its_own(first, second, dep
     assert all((corner == corner[:, :1]).all() for corner in corners.values())
     same = [key for key in (first, second) if corners[key][:, 0].equal(corners[depth][:, 0])]
     assert same == ([goes_with] if goes_with else [])
+
+
+def test_robot_episodes_with_windows_and_depth(real):
+    arguments = {"path": real / "robot/generated_v30_mixed", "windows": {FRONT: [-1, 0], "pose": range(3)}}
+    plain, out = (next(iter(RobotDataModule(**arguments, transform=x).train_dataloader())) for x in (None, BOTH))
+    for key in (FRONT, WRIST, "observation.images.depth"):
+        assert out.pop(key).shape == (*plain.pop(key).shape[:-2], 18, 20)
+    assert_same(out, plain)
 
 
 def test_keys_say_what_goes_together_at_any_resolution():

@@ -20,7 +20,7 @@ trainer: {max_steps: 2, limit_val_batches: 1, accelerator: cpu, devices: 1, enab
 
 
 @pytest.mark.parametrize(
-    ("source", "options"), [("multiview", ["--data.num_frames=5"]), ("libero", ["--data.image_size=32"])]
+    ("source", "options"), [("multiview", ["--data.num_frames=5"]), ("libero", ["--data.image_size=32"]), ("robot", [])]
 )
 def test_hooks_from_a_config_come_back_from_the_checkpoint(source, options, sample, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
