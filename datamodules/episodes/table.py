@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,9 @@ def _size_of(file: str) -> int:
 
 def _chunks(inputs: Sequence[Input], read: Read) -> Iterator[Chunk]:
     """The columns of each episode in turn, and at the end all else as JSON."""
-    episodes, origins, left_out = [], [], {}
+    episodes: list[dict[str, Any]] = []
+    origins: list[int] = []
+    left_out: dict[str, str] = {}
     words: dict[str, dict[str, int]] = defaultdict(dict)
     first: tuple[Episode, dict[str, str]] | None = None
     with Problems() as problems:
@@ -106,7 +109,7 @@ def _episode_from(fields: dict[str, Any]) -> Episode:
         key: Footage(kind, file, (size[0], size[1]), options, depth and DepthScale(*depth))
         for key, (kind, file, size, options, depth) in fields["cameras"].items()
     }
-    return Episode(**fields | {"cameras": cameras})
+    return replace(Episode(**fields), cameras=cameras)
 
 
 def _features_of(episode: Episode) -> dict[str, str]:

@@ -37,7 +37,7 @@ def _same_tasks(names: Sequence[str], own: Sequence[int | None], splits: Sequenc
     for name, number, split in zip(names, own, splits, strict=True):
         if number is not None:
             claims[number].add((name, split))
-    same = {}
+    same: dict[str, str] = {}
     for claim in claims.values():
         tasks = {name for name, _ in claim}
         listed = tasks & task_numbers().keys()

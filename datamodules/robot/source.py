@@ -143,7 +143,8 @@ class RobotSource(Source):
         }
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
-        table, batch = self.table, {}
+        table = self.table
+        batch: Batch = {}
         episodes = table.episode_of(rows)
         first, last = table.starts[episodes], table.starts[episodes + 1] - 1
         places, pads = {}, {}

@@ -228,7 +228,7 @@ def _masked_sides(content: h5py.File, demos: set[str]) -> dict[str, int]:
     A file that was cut from a larger one keeps its masks, so they may list demos that are absent.
     """
     masks = {name.lower(): mask for name, mask in datasets_in(content, "mask").items()}
-    sides = {}
+    sides: dict[str, int] = {}
     for name in sorted(masks.keys() & SIDE_NAMES.keys(), key=SIDE_NAMES.__getitem__):
         listed = {demo.decode() if isinstance(demo, bytes) else str(demo) for demo in read_dataset(masks[name]).flat}
         sides |= dict.fromkeys(listed & demos, SIDE_NAMES[name])
