@@ -13,6 +13,7 @@ import numpy as np
 from datamodules.core.errors import DataError, Problems
 from datamodules.core.source import offsets_of
 from datamodules.core.storage.cache import Cache
+from datamodules.core.storage.code import file_digest
 from datamodules.core.storage.paths import Input
 from datamodules.episodes.episode import DepthScale, Episode, Footage, Text
 
@@ -61,12 +62,9 @@ def cached_table(
     """`read_table`, kept in the cache and mapped from there if the `files` that it reads are many or large."""
     if len(files) < CACHED_FROM_FILES and sum(map(_size_of, files)) < CACHED_FROM_BYTES:
         return read_table(inputs, read)
-    readers = [file.read_bytes().decode() for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    readers = [file_digest(str(file)) for file in sorted(Path(__file__).parent.rglob("*.py"))]
     layout = [readers, [str(item.path) for item in inputs]]
-    try:
-        return EpisodeTable(cache.arrays("episodes", files, lambda: _chunks(inputs, read), settings, layout=layout))
-    except OSError:  # the cache is full or read-only; faults of the data are `DataError`s
-        return read_table(inputs, read)
+    return EpisodeTable(cache.arrays("episodes", files, lambda: _chunks(inputs, read), settings, layout=layout))
 
 
 def _size_of(file: str) -> int:

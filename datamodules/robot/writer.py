@@ -39,7 +39,8 @@ def encode(
     content = io.BytesIO()
     with av.open(content, "w", "mp4") as container:
         stream: Any = container.add_stream(encoder, rate=fps, options=dict(options))
-        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *pictures[0].shape[:2], "yuv420p"
         for picture in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
         container.mux(stream.encode())
@@ -54,7 +55,7 @@ def _join_clips(file: Path, clips: Sequence[bytes], starts: Sequence[int], fps: 
                 source: Any = container.streams.video[0]
                 if not joined.streams:
                     stream = joined.add_stream_from_template(source, opaque=True)
-                    shape = [source.height, source.width, 3]
+                    shape = [source.codec_context.height, source.codec_context.width, 3]
                 shift = round(start / source.time_base / fps)
                 for packet in container.demux(source):
                     if packet.pts is not None and packet.dts is not None:

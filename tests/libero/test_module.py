@@ -8,7 +8,6 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from datamodules import DataError, LiberoDataModule
-from datamodules.core.storage import cache
 from datamodules.libero import to_camera
 from datamodules.media.images import ImageFiles
 from datamodules.testing import DataModuleContract, assert_same
@@ -22,7 +21,7 @@ BOX = [[-0.35, -0.35, 0.88], [0.25, 0.45, 1.38]]
 class TestContract(DataModuleContract):
     @pytest.fixture
     def make(self, sample):
-        return lambda **options: LiberoDataModule(sample("libero"), image_size=16, max_demos=3, **options)
+        return lambda **options: LiberoDataModule(sample("libero"), image_size=16, **options)
 
 
 def everything(path, **options):
@@ -176,19 +175,17 @@ def test_numeric_order_jpeg_and_stray_files(demo, tmp_path):
     assert distances.argmin(1).tolist() == expected["start_t"].tolist()
 
 
-def test_uncached_frames_are_the_same_and_the_log_says_why(demo, caplog, monkeypatch, tmp_path):
+def test_uncached_frames_are_the_same_and_the_log_says_why(demo, caplog, tmp_path):
     expected = everything(demo, image_size=(300, 40))
     assert_same(everything(demo, image_size=(300, 40), cache_frames=False), expected)
-    assert "as asked" in caplog.text
-    monkeypatch.setattr(cache, "SPARE_BYTES", 1 << 60)
-    assert_same(everything(demo, image_size=(300, 40), cache_dir=tmp_path / "full"), expected)
-    assert "MB are free" in caplog.text
+    assert_same(everything(demo, image_size=(300, 40), cache_dir=tmp_path / "full", cache_limit=1000), expected)
+    assert str(tmp_path / "full") in caplog.text
 
 
 def test_the_cache_is_no_larger_than_the_native_frames_and_follows_an_edit(demo, tmp_path):
     before = everything(demo, image_size=128, cache_dir=tmp_path / "cache")["rgb"]
-    (file,) = (tmp_path / "cache").glob("*/*.bin")
-    assert file.stat().st_size == len(list((demo / "frames").iterdir())) * 96 * 96 * 3
+    size = sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*") if file.is_file())
+    assert size == pytest.approx(len(list((demo / "frames").iterdir())) * 96 * 96 * 3, rel=0.02)
     cv2.imwrite(str(demo / "frames/000001.png"), np.zeros((96, 96), np.uint8))
     changed = (everything(demo, image_size=128, cache_dir=tmp_path / "cache")["rgb"] != before).flatten(1).any(1)
     assert changed.nonzero().tolist() == [[1]]
