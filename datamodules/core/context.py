@@ -38,7 +38,7 @@ class Context:
     rows: np.ndarray
     device: torch.device = CPU
     draws: np.ndarray | None = None
-    """Under weighted sampling, how often each row has been drawn before in this epoch."""
+    """Where a row can come more than once in an epoch: for each row, a number that tells its draws apart."""
     will_move: bool = False
     """Whether the compact batch goes to a device before it is finished, and so should be a few large tensors."""
 
@@ -51,7 +51,7 @@ class Context:
         key = xxhash.xxh3_64_intdigest(f"{self.seed} {self.epoch} {stream}".encode())
         bits = _mix(self.rows.astype(np.uint64) * _STEP + np.uint64(key))
         if self.draws is not None:
-            bits += _mix(self.draws.astype(np.uint64))  # which is 0 for a row's first draw
+            bits += _mix(self.draws.astype(np.uint64))  # which leaves draw 0 as it is
         if shape:
             bits = _mix(bits[:, None] + np.arange(math.prod(shape), dtype=np.uint64) * _STEP)
         odd = ((bits >> 40).astype(np.int32) | 1).astype(np.float32)

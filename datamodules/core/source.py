@@ -1,6 +1,6 @@
 """What the core needs to know about a format."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,10 +46,23 @@ class Source:
 
     A group then counts as part of its split even if `select` loads none of its own rows.
     """
-    rows_at_once = (0, 0)
-    """How many rows to `read` and `prepare` in one call, and how many to `finish`, before cutting them into batches.
+    rows_per_read = 0
+    """How many rows to `read` and `prepare` in one call, before cutting them into batches. 0 means one batch.
 
-    This spreads the fixed cost of a call over several batches. It needs values with a fixed shape a row.
+    This spreads the fixed cost of a call over several batches. It needs lists, or arrays with one entry a row.
+    """
+    rows_per_finish = 0
+    """Likewise, how many of those rows to `finish` in one call on the CPU."""
+    finish_on_demand = False
+    """Whether `finish` runs only when its batch is asked for, while one thread reads and prepares ahead.
+
+    This suits a `finish` that is fast but makes a large output, which would leave the processor's cache as it waited.
+    """
+    read_steps: Callable[[Context, list[int]], Iterator[Batch]] | None = None
+    """An optional method for batches that cannot be cut from one array, such as padded ones.
+
+    It is given the context of up to `rows_per_read` rows and the size of each batch among them. It yields the batches
+    as tensors, with `index` first. They must be finished already, unless `context.will_move`.
     """
     cheap_reads = False
     """Whether a read costs less than handing it to a thread, so that none is started by default."""

@@ -3,9 +3,9 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from typing import TypeVar
@@ -44,6 +44,21 @@ def _work_alone(openmp: ThreadpoolController) -> None:
     openmp.limit(limits=1)
     with suppress(AttributeError, OSError):  # on Linux, waking this thread then never preempts the training thread
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Within this, torch starts no team of threads under the caller. A team would spin on the readers' cores."""
+    libraries = _openmp().lib_controllers
+    torch.get_num_threads()
+    limits = [library.get_num_threads() for library in libraries]
+    for library in libraries:
+        library.set_num_threads(1)
+    try:
+        yield
+    finally:
+        for library, limit in zip(libraries, limits, strict=True):
+            library.set_num_threads(limit)
 
 
 def map_ahead(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Generator[Result, None, None]:

@@ -21,8 +21,8 @@ class Drop7Source(Source):
 
     group_name = "gameSeed"
     run_lengths: np.ndarray
-    rows_at_once = (16384, 1024)
-    cheap_reads = True
+    rows_per_read, rows_per_finish = 24576, 1536
+    cheap_reads = finish_on_demand = True
 
     def __init__(self, inputs: Sequence[Input], mirror: bool, keep_explored: bool, cache: Cache) -> None:
         self.mirror, files = mirror, []

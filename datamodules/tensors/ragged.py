@@ -32,5 +32,5 @@ def pad_events(batch: dict[str, Any], context: object = None) -> dict[str, Any]:
         if f"{unit}_offsets" in batch:
             offsets, padding = batch.pop(f"{unit}_offsets"), batch.pop(f"{unit}_padding", None)
             longest = None if padding is None or offsets.is_cpu else padding.shape[1]
-            batch[key], batch[f"{unit}_mask"] = pad_packed(batch[key], offsets, longest)
+            batch[key], batch[f"{unit}_mask"] = pad_packed(batch.pop(key), offsets, longest)
     return batch

@@ -181,7 +181,9 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         threads = self.num_workers
         if threads is None:
             hook_on_threads = self.transform is not None and self.transform_on == "loader"
-            threads = 0 if self.source.cheap_reads and not hook_on_threads else automatic_threads(place.local_ranks)
+            threads = automatic_threads(place.local_ranks)
+            if self.source.cheap_reads and not hook_on_threads:
+                threads = 1 if self.source.finish_on_demand and threads > 1 else 0
         return Threads(threads) if threads else Inline()
 
     # The data and its split, made on first use

@@ -1,9 +1,10 @@
 """From row numbers to batches: the collator, the built-in hook, then the user's hook."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Any
+from itertools import accumulate, chain, pairwise, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,18 @@ from datamodules.core.context import Context
 from datamodules.core.generators import GeneratorStates, borrowed_generators, seed_generators
 from datamodules.core.loading.schedule import Task
 from datamodules.core.source import Batch, Hook, Source
+from datamodules.core.threads import one_core
 from datamodules.tensors.camera import Camera
 
 Part = tuple[Batch, Context]
+
+
+class Steps(NamedTuple):
+    """The rows of some consecutive steps as one batch, and how many of them each step takes."""
+
+    batch: Batch
+    context: Context
+    sizes: list[int]
 
 
 @dataclass(frozen=True)
@@ -28,17 +38,32 @@ class BatchMaker:
 
     def compact(self, task: Task, will_move: bool) -> Iterator[Part]:
         """What the collator gives for each step of a task, as tensors."""
-        for context, sizes in self._reads(task, will_move):
-            yield from _cut(self._read(context), context, sizes)
+        if self.source.read_steps is not None:
+            context = self._context(task, will_move)
+            return zip(self.source.read_steps(context, task.sizes), _narrow(context, task.sizes), strict=True)
+        reads = self._reads(task, will_move)
+        return chain.from_iterable(_cut(self._read(context), context, sizes) for context, sizes in reads)
 
     def finished(self, task: Task) -> Iterator[Part]:
         """What the built-in hook gives for each step of a task, made on the CPU."""
+        if self.source.read_steps is not None:
+            return self.compact(task, will_move=False)
+        return chain.from_iterable(map(self.finish_steps, self.prepared(task)))
+
+    def prepared(self, task: Task) -> Iterator[Steps]:
+        """The result of each call of the collator for a task, after the first part of the built-in hook."""
         for context, sizes in self._reads(task, will_move=False):
-            prepared = self.source.prepare(self._read(context), context)
-            together = max(1, self.source.rows_at_once[1] // max(1, sizes[0]))
-            groups = [sizes[start : start + together] for start in range(0, len(sizes), together)]
-            for group, part in zip(groups, _cut(prepared, context, [sum(group) for group in groups]), strict=True):
-                yield from _cut(self.source.finish(*part), part[1], group)
+            yield Steps(self.source.prepare(self._read(context), context), context, sizes)
+
+    def finish_steps(self, steps: Steps, on_one_core: bool = False) -> Iterator[Part]:
+        """Finishes prepared rows, `rows_per_finish` at a time, and cuts them into batches."""
+        together = max(1, self.source.rows_per_finish // max(1, steps.sizes[0]))
+        portions = [steps.sizes[start : start + together] for start in range(0, len(steps.sizes), together)]
+        parts = _cut(steps.batch, steps.context, list(map(sum, portions)))
+        for (batch, context), sizes in zip(parts, portions, strict=True):
+            with one_core() if on_one_core else nullcontext():
+                finished = self.source.finish(batch, context)
+            yield from _cut(finished, context, sizes)
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         """Runs the built-in hook on a compact batch, wherever that is."""
@@ -46,12 +71,14 @@ class BatchMaker:
 
     def _reads(self, task: Task, will_move: bool) -> Iterator[tuple[Context, list[int]]]:
         """The rows of each call of the collator, and the sizes of the batches that its result is cut into."""
-        context = Context(self.split, task.epoch, self.seed, task.rows, draws=task.draws, will_move=will_move)
-        if len(task.sizes) == 1 or self.source.rows_at_once[0]:
+        context = self._context(task, will_move)
+        if len(task.sizes) == 1 or self.source.rows_per_read:
             yield context, task.sizes
         else:
-            for start, end in pairwise(accumulate(task.sizes, initial=0)):
-                yield _narrow(context, start, end), [end - start]
+            yield from zip(_narrow(context, task.sizes), ([size] for size in task.sizes), strict=True)
+
+    def _context(self, task: Task, will_move: bool) -> Context:
+        return Context(self.split, task.epoch, self.seed, task.rows, draws=task.draws, will_move=will_move)
 
     def _read(self, context: Context) -> Batch:
         batch = {"index": torch.from_numpy(context.rows.copy())}
@@ -91,24 +118,33 @@ def _seed_for(context: Context) -> None:
     seed_generators(f"hook {context.seed} {context.epoch} ".encode() + context.rows.tobytes() + draws, context.device)
 
 
-def _narrow(context: Context, start: int, end: int) -> Context:
-    draws = None if context.draws is None else context.draws[start:end]
-    rows = context.rows[start:end]
-    return Context(context.split, context.epoch, context.seed, rows, context.device, draws, context.will_move)
+def _slices(sizes: list[int]) -> list[slice]:
+    return list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
+
+
+def _narrow(context: Context, sizes: list[int]) -> Iterator[Context]:
+    """The context of each of the batches that the rows of `context` are cut into."""
+    split, epoch, seed, rows, draws = context.split, context.epoch, context.seed, context.rows, context.draws
+    for part in _slices(sizes):
+        yield Context(
+            split, epoch, seed, rows[part], context.device, None if draws is None else draws[part], context.will_move
+        )
 
 
 def _cut(batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
     """Cuts a batch of tensors and lists. Going through NumPy gives each piece a storage of its own without a copy."""
     if len(sizes) == 1:
-        yield batch, context
-        return
-    columns = [(key, value if isinstance(value, list) else value.numpy()) for key, value in batch.items()]
-    for start, end in pairwise(accumulate(sizes, initial=0)):
-        piece = {
-            key: column[start:end] if isinstance(column, list) else torch.from_numpy(column[start:end])
-            for key, column in columns
-        }
-        yield piece, _narrow(context, start, end)
+        return iter([(batch, context)])
+    slices = _slices(sizes)
+
+    def pieces(value: Any) -> Iterator[Any]:
+        if isinstance(value, list):
+            return map(value.__getitem__, slices)
+        return map(torch.from_numpy, map(value.numpy().__getitem__, slices))
+
+    keys, columns = list(batch), map(pieces, batch.values())
+    batches = (dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True))
+    return zip(batches, _narrow(context, sizes), strict=True)
 
 
 def take_rows(value: Any, rows: int | slice) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from datamodules.core.loading.schedule import Task
@@ -46,9 +47,15 @@ class Threads(Executor):
     shares_generators = True
 
     def run(self, work: Work, tasks: Iterable[Task]) -> Generator[Any, None, None]:
-        done = map_ahead(lambda task: list(work(task)), tasks, self.count)
+        if self.count == 1:  # a lone thread takes the tasks in order, so it can spare the caller working them out
+            each = (list(work(task)) for task in tasks)
+            done = map_ahead(lambda _: next(each, None), repeat(None), 1)
+        else:
+            done = map_ahead(lambda task: list(work(task)), tasks, self.count)
         try:
             for results in done:
+                if results is None:
+                    return
                 results.reverse()
                 while results:
                     yield results.pop()  # no reference stays here, so that the memory can be reused at once

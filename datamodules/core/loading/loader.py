@@ -116,12 +116,21 @@ class Loader:
 
     def _read(self, reader: Reader, position: Position) -> Generator[tuple[Any, Context], None, None]:
         """What `reader` makes of each step from `position` on, once it has arrived on the reader's device."""
+        on_threads = self.executor.reads_ahead and self.executor.same_process
+        if on_threads and self.maker.source.finish_on_demand and reader == Reader(self.maker, finish=True):
+            return self._finished_on_demand(position)
         tasks = self.schedule.tasks(position, self._steps_per_task())
         if reader.device == CPU:
             return self.executor.run(reader, tasks)
         if self.executor.same_process:
             return self._arrive(self.executor.run(replace(reader, stage=True), tasks))
         return self._send(self.executor.run(reader, tasks))
+
+    def _finished_on_demand(self, position: Position) -> Generator[tuple[Any, Context], None, None]:
+        tasks = self.schedule.tasks(position, max(1, self.maker.source.rows_per_read // self.schedule.batch_size))
+        with closing(self.executor.run(self.maker.prepared, tasks)) as prepared:
+            for steps in prepared:
+                yield from self.maker.finish_steps(steps, on_one_core=True)
 
     def _send(self, parts: Generator[tuple[Any, Any], None, None]) -> Generator[tuple[Any, Any], None, None]:
         """Takes batches to the device that their executor has not laid out for the crossing."""
@@ -136,5 +145,5 @@ class Loader:
         source = self.maker.source
         if not self.executor.same_process and source.cheap_reads:
             return CHEAP_STEPS_PER_TASK
-        rows = source.rows_at_once[0] // (READ_AHEAD_DIVISOR if self.executor.reads_ahead else 1)
+        rows = source.rows_per_read // (READ_AHEAD_DIVISOR if self.executor.reads_ahead else 1)
         return max(1, rows // self.schedule.batch_size)

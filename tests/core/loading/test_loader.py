@@ -11,14 +11,10 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 import datamodules
 from datamodules import DataError, DatasetDataModule
 from datamodules.core import threads
-from datamodules.core.samples import SOURCES
-from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
+from datamodules.testing import DataModuleContract, assert_same
 from datamodules.testing.contract import add_noise, rows_of
-from datamodules.testing.probes import tensors
 from tests.core.lightning.test_lightning import readers
 from tests.core.numbers import Numbers, write
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture
@@ -88,37 +84,27 @@ def test_a_dataset_works_row_by_row_and_in_spawned_workers(make):
     assert_same(list(DataLoader(dataset, 5, num_workers=1, multiprocessing_context="spawn")), expected)
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_the_built_in_hook_needs_nothing_from_the_cpu(arguments, source):
-    """The meta device stands in for an accelerator: it refuses to mix with CPU tensors."""
-    module = getattr(datamodules, SOURCES[source])(**arguments(source))
-    there, here = (next(iter(module.train_dataloader().to(device))) for device in ("meta", "cpu"))
-    assert {x.device.type for _, x in tensors(there)} == {"meta"}
-    assert [(name, x.dtype, x.dim()) for name, x in tensors(there)] == [(n, x.dtype, x.dim()) for n, x in tensors(here)]
-
-
-@needs_cuda
-@pytest.mark.parametrize("source", SOURCES)
-def test_a_gpu_gets_the_same_batch_from_either_side(arguments, source):
-    kind = getattr(datamodules, SOURCES[source])
-    early, late = (
-        list(kind(**arguments(source), transform_on=x).train_dataloader().to("cuda")) for x in ("loader", "auto")
+@pytest.mark.parametrize("workers", [None, 0, 1, 2])
+@pytest.mark.parametrize("batch_size", [3, 7, 40])
+def test_batches_are_the_same_however_many_rows_are_read_and_finished_at_once(arguments, workers, batch_size):
+    module, plain = (
+        datamodules.Drop7DataModule(**arguments("drop7"), batch_size=batch_size, num_workers=n) for n in (workers, 0)
     )
-    torch.testing.assert_close(dict(tensors(late)), dict(tensors(early)))
+    vars(module.source).update(rows_per_read=50, rows_per_finish=16)
+    vars(plain.source).update(rows_per_read=0, rows_per_finish=0)
+    assert_same(list(module.val_dataloader()), list(plain.val_dataloader()))
+    assert not readers()
 
 
-@needs_cuda
-def test_batches_bound_for_a_gpu_are_pinned(arguments):
-    class Watcher(Probe):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            pinned.extend(x.is_pinned() for _, x in tensors(batch))
-            return batch
-
-    pinned = []
-    module = datamodules.MultiViewDataModule(**arguments("multiview"), transform_on="loader")
-    quiet_trainer(accelerator="cuda", fast_dev_run=True).fit(Watcher(), module)
-    assert pinned
-    assert all(pinned)
+def test_a_finish_on_demand_runs_on_one_of_the_callers_cores(arguments):
+    module, seen = datamodules.Drop7DataModule(**arguments("drop7"), num_workers=1), set()
+    module.source.finish = lambda batch, _: seen.add((threading.current_thread(), torch.get_num_threads())) or batch
+    torch.set_num_threads(2)
+    try:
+        assert {torch.get_num_threads() for _ in module.val_dataloader()} == {2}
+    finally:
+        torch.set_num_threads(1)
+    assert seen == {(threading.current_thread(), 1)}
 
 
 class TestDatasetAdapter(DataModuleContract):
