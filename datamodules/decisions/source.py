@@ -73,8 +73,7 @@ class DecisionsSource(Source):
         if settings.bucket_by_length:
             blocks = -(-arrays["length"] // BLOCK)
             self.lengths = blocks.astype(np.min_scalar_type(blocks.max()))
-        if hasattr(Source, "read_steps"):
-            self.rows_at_once = (max(1, int(TOKENS_AT_ONCE / arrays["length"].mean())), 0)
+        self.rows_per_read = max(1, int(TOKENS_AT_ONCE / arrays["length"].mean()))
         if cut := int(arrays["truncated"].sum()):
             log.warning(
                 "%s of %s rows were truncated to fit max_length=%d and head_length=%d; the first is %s.",

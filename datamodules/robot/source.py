@@ -65,7 +65,8 @@ class RobotSource(Source):
         self.cameras: dict[str, CameraFrames] = {}
         if not cameras:
             row_bytes = sum(x[0].nbytes * len(self.windows.get(key, [0])) for key, x in table.columns.items())
-            self.rows_at_once, self.cheap_reads = (min(MOST_ROWS_AT_ONCE, READ_BYTES // row_bytes),) * 2, True
+            self.rows_per_read = self.rows_per_finish = min(MOST_ROWS_AT_ONCE, READ_BYTES // row_bytes)
+            self.cheap_reads = True
 
     def _key(self, argument: str, name: str, keys: Collection[str]) -> str:
         if len(found := find_key(name, keys)) != 1:

@@ -9,7 +9,7 @@ from torch.nn.functional import interpolate
 
 from datamodules.tensors.buffers import empty_floats
 from datamodules.tensors.camera import Camera
-from datamodules.tensors.images import BLOCK_VALUES, blocks_and_targets, scale_into
+from datamodules.tensors.images import BLOCK_VALUES, blocks_and_targets, reciprocal, scale_into
 
 SMALL_VALUES = 1 << 15  # maps this small cost less to stack than to work on one by one
 
@@ -50,36 +50,42 @@ def scale_scene(depth: Tensor, cameras: Camera, factor: float) -> tuple[Tensor, 
     return scale_depth(depth, factor), cameras.scaled(factor)
 
 
-def depth_in_metres(blocks: Sequence[Tensor], size: Sequence[int], units: Tensor, limits: Tensor | None) -> Tensor:
+def depth_in_metres(
+    blocks: Sequence[Tensor], size: Sequence[int], units: Tensor, limits: Tensor | None, *, divide: bool = False
+) -> Tensor:
     """Stored depth as float32 `(frames, 1, H, W)`, enlarged to `size` by nearest neighbour.
 
     Each block is `(n, 1, h, w)`, finite, in any number type. Frame `i` is multiplied by `units[i]` and
-    then capped at `limits[i]`.
+    then capped at `limits[i]`. With `divide`, `units` are stored steps a metre, and divide it instead. That makes
+    1500 millimetres exactly 1.5.
     """
     out = empty_floats((len(units), 1, *size), units.device)
     large = out.is_cpu and out.shape[1:].numel() >= SMALL_VALUES
     if large and all(block.dtype == torch.uint16 and block.shape[1:] == out.shape[1:] for block in blocks):
-        _convert_large_maps(blocks, out, units, limits)
+        _convert_large_maps(blocks, out, units, limits, divide)
         return out
     for block, target, frames in blocks_and_targets(blocks, out):
         if block.shape[2:] == (1, 1) or block.shape == target.shape:
             target.copy_(block)
         else:
             target.copy_(interpolate(block.float(), tuple(size), mode="nearest-exact"))
-        target.mul_(units[frames, None, None, None])
+        (target.div_ if divide else target.mul_)(units[frames, None, None, None])
         if limits is not None:
             target.clamp_(max=limits[frames, None, None, None])
     return out
 
 
-def _convert_large_maps(blocks: Sequence[Tensor], out: Tensor, units: Tensor, limits: Tensor | None) -> None:
+def _convert_large_maps(
+    blocks: Sequence[Tensor], out: Tensor, units: Tensor, limits: Tensor | None, divide: bool
+) -> None:
     """The common case on the CPU: each band of a map is scaled in one pass, and capped while it is in the cache."""
     maps = (frame[0] for block in blocks for frame in block.contiguous().numpy())
     caps = [math.inf] * len(out) if limits is None else limits.tolist()
     height, width = out.shape[-2:]
     for stored, target, unit, cap in zip(maps, out.numpy()[:, 0], units.tolist(), caps, strict=True):
+        scale, remainder = reciprocal(unit) if divide else (unit, 0)
         band = height if cap == math.inf else max(1, BLOCK_VALUES // 2 // width)
         for top in range(0, height, band):
-            scale_into(target[top : top + band], stored[top : top + band], unit)
+            scale_into(target[top : top + band], stored[top : top + band], scale, remainder=remainder)
             if cap < math.inf:
                 torch.from_numpy(target[top : top + band]).clamp_(max=cap)

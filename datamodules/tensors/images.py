@@ -18,10 +18,6 @@ from datamodules.tensors.devices import upload
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BLOCK_VALUES = 1 << 18  # so many floats are still in the processor's cache when the next operation comes to them
 
-# With its remainder, multiplying by this rounds each of the 256 values just as dividing by 255 does.
-_ONE_255TH = float(np.float32(1 / 255))
-_REMAINDER = 1 / 255 - _ONE_255TH
-
 Terms = list[list[float]]
 
 
@@ -33,6 +29,13 @@ def blocks_and_targets(blocks: Sequence[Tensor], out: Tensor) -> Iterator[tuple[
         for piece in block.split(step) if len(block) > step else [block]:
             frames = slice(start, start := start + len(piece))
             yield piece, out[frames], frames
+
+
+@lru_cache(64)
+def reciprocal(divisor: float) -> tuple[float, float]:
+    """`1 / divisor` as a float32 and its remainder. Multiplying by the two together rounds as dividing does."""
+    scale = float(np.float32(1 / divisor))
+    return scale, 1 / divisor - scale
 
 
 def scale_into(out: np.ndarray, integers: np.ndarray, scale: float, shift: float = 0, remainder: float = 0) -> None:
@@ -91,8 +94,8 @@ def _convert(blocks: Sequence[Tensor], out: Tensor, terms: Terms | None) -> None
             target = planes[start : (start := start + len(stored))]
             stored = stored.reshape(target.shape)
             if terms is None:
-                width = target.shape[-1]
-                scale_into(target.reshape(-1, width), stored.reshape(-1, width), _ONE_255TH, remainder=_REMAINDER)
+                width, (scale, remainder) = target.shape[-1], reciprocal(255)
+                scale_into(target.reshape(-1, width), stored.reshape(-1, width), scale, remainder=remainder)
             for channel, (scale, shift) in enumerate(terms or ()):
                 scale_into(target[:, channel], stored[:, channel], scale, shift)
         return

@@ -85,6 +85,15 @@ def test_depth_is_scaled_and_capped_frame_by_frame(size, limits):
     assert torch.equal(depth_in_metres(stored.split(2), size, units, limits), expected)
 
 
+@pytest.mark.parametrize("steps", [1000, 5000, 256, 333.33])
+@pytest.mark.parametrize("side", [16, 256])
+def test_depth_can_be_divided_exactly(steps, side):
+    stored = torch.from_numpy(np.arange(1 << 16, dtype=np.uint16)).view(-1, 1, side, side)
+    units = torch.full((len(stored),), float(steps))
+    actual = depth_in_metres([stored], (side, side), units, None, divide=True)
+    assert torch.equal(actual, stored.float() / units.view(-1, 1, 1, 1))
+
+
 @given(st.lists(st.integers(0, 4), max_size=5), st.integers(0, 2))
 def test_padding_keeps_each_rows_items_in_order(counts, spare):
     values, longest = torch.arange(2.0 * sum(counts)).view(-1, 2) + 1, max(counts, default=0) + spare
