@@ -157,6 +157,7 @@ class Camera:
         return Camera(K, Tcw, self.hw)
 
     def pin_memory(self) -> "Camera":
+        """A copy in page-locked memory. A `DataLoader` with `pin_memory=True` calls this."""
         return Camera(self.K.contiguous().pin_memory(), self.Tcw.contiguous().pin_memory(), self.hw)
 
     def resize(self, hw: Sequence[int]) -> "Camera":
