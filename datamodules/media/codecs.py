@@ -10,8 +10,9 @@ from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
 from datamodules.core.errors import DataError, reading
 from datamodules.media.pixels import Header, Size, checked_size, resize, turn, turned_size
+from datamodules.media.png import PNG, decode_png
 
-JPEG, PNG, EXR = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"\x76\x2f\x31\x01"
+JPEG, EXR = b"\xff\xd8\xff", b"\x76\x2f\x31\x01"
 
 
 def image_header(where: object, stream: IO[bytes]) -> Header:
@@ -90,7 +91,9 @@ def decode_values(where: object, content: bytes) -> np.ndarray:
     """The values as stored, of any type: `(H, W)`, or RGB or RGBA as `(H, W, C)`."""
     if content.startswith(JPEG):
         return _decode_jpeg(where, content, None)[0]
-    image_header(where, io.BytesIO(content))
+    if content.startswith(PNG) and (values := decode_png(content)) is not None:
+        return values
+    image_header(where, io.BytesIO(content))  # which refuses a size that cannot be allocated
     if content.startswith(EXR):
         return _decode_exr(where, content)
     with reading(where, "an image", cv2.error):

@@ -4,6 +4,8 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +77,19 @@ def read_dataset(dataset: h5py.Dataset, most_bytes: int = MAX_ARRAY_BYTES) -> np
 def _read_rows(file: str, name: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
     with open_hdf5(file) as content:
         dataset = content[name]
-        for row in rows:
-            with reading(f"{file}: {name}: frame {row:,}", "HDF5 data", *_FAILURES):
-                values = dataset[row]
-            yield values
+        step = _rows_a_chunk(dataset)
+        for _, group in groupby(rows, lambda row: row // step):
+            together = list(group)
+            with reading(f"{file}: {name}: frame {together[0]:,}", "HDF5 data", *_FAILURES):
+                values = dataset[together[0] : together[-1] + 1]
+            if len(values) <= together[-1] - together[0]:
+                raise DataError(f"{file}: {name}: has no frame {together[-1]:,}.")
+            yield from (values[row - together[0]] for row in together)
+
+
+def _rows_a_chunk(dataset: h5py.Dataset) -> int:
+    """How many rows are decompressed to read one."""
+    return dataset.chunks[0] if dataset.compression else 1
 
 
 def _orientation(flip_vertical: bool, flip_horizontal: bool) -> int:
@@ -123,6 +134,15 @@ class Hdf5Frames(Track):
 
     def settings(self) -> Any:
         return [self.name, self.first, self.orientation, self.swap_red_blue]
+
+    @cached_property
+    def _rows_a_chunk(self) -> int:
+        with open_hdf5(self.file) as content:
+            return _rows_a_chunk(content[self.name])
+
+    def decoded_together(self, frame: int) -> range:
+        start = frame - (self.first + frame) % self._rows_a_chunk
+        return range(max(start, 0), min(start + self._rows_a_chunk, self.count))
 
     def decode(self, frames: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         for picture in _read_rows(self.file, self.name, [self.first + frame for frame in frames]):

@@ -3,6 +3,7 @@
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate
 from operator import attrgetter
@@ -70,6 +71,15 @@ class ParquetImages(EncodedImages):
 
     def where(self, frame: int) -> str:
         return f"{self.file}: {self.column}: row {self.first + frame:,}"
+
+    def decoded_together(self, frame: int) -> range:
+        """Once row groups have to be read again and again, it pays to cache all the frames of one at a time."""
+        if _row_groups.has_overflowed:
+            with suppress(OSError, pa.ArrowException, IndexError):  # `encoded` reports it
+                starts = _first_rows(self.file, tuple(stamp(self.file)))
+                group = bisect_right(starts, self.first + frame) - 1
+                return range(max(starts[group] - self.first, 0), min(starts[group + 1] - self.first, self.count))
+        return super().decoded_together(frame)
 
     def encoded(self, frames: Sequence[int]) -> Iterator[bytes]:
         for frame in frames:

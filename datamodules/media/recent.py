@@ -25,6 +25,7 @@ class Recent(Generic[Value]):
         self._values: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
         self._pending: dict[Hashable, Future[Value]] = {}
         self._total, self._process = 0, os.getpid()
+        self.has_overflowed = False
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.capacity, self.weight)
@@ -63,3 +64,4 @@ class Recent(Generic[Value]):
             self._total += weight
             while self._total > self.capacity and len(self._values) > 1:
                 self._total -= self._values.popitem(last=False)[1][1]
+                self.has_overflowed = True

@@ -218,19 +218,23 @@ class _Pool:
     def take(self, index: VideoIndex, frame: int) -> Decoder:
         """The decoder that is nearest to a frame, else one that has no position to lose, else a new one."""
         with self._lock:
-            best, least = None, None
-            for decoder in reversed(self._idle):
-                distance = decoder.distance_to(index, frame)
-                if distance is not None and (least is None or distance < least):
-                    best, least = decoder, distance
-            if best is None:
-                suited = [decoder for decoder in self._idle if decoder.can_read(index)]
-                spare = [decoder for decoder in suited if not decoder.is_far_in]
-                best = spare[-1] if spare else suited[0] if len(suited) >= MAX_IDLE_DECODERS // 2 else None
-            if best is not None:
-                self._idle.remove(best)
-                return best
+            if (decoder := self._nearest(index, frame) or self._spare(index)) is not None:
+                self._idle.remove(decoder)
+                return decoder
         return DirectDecoder(index) if index.direct else DemuxingDecoder(index)
+
+    def _nearest(self, index: VideoIndex, frame: int) -> Decoder | None:
+        distances = {decoder: decoder.distance_to(index, frame) for decoder in self._idle if decoder.index is index}
+        on_the_way = {decoder: distance for decoder, distance in distances.items() if distance is not None}
+        return min(on_the_way, key=on_the_way.__getitem__, default=None)
+
+    def _spare(self, index: VideoIndex) -> Decoder | None:
+        """The one used last is still in the processor's cache. If all have a position to lose, the oldest loses it."""
+        for decoder in reversed(self._idle):
+            if not decoder.is_far_in and decoder.can_read(index):
+                return decoder
+        suited = [decoder for decoder in self._idle if decoder.can_read(index)]
+        return suited[0] if len(suited) >= MAX_IDLE_DECODERS // 2 else None
 
     def give_back(self, decoder: Decoder) -> None:
         height, width = decoder.index.codec.size

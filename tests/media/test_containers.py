@@ -8,9 +8,12 @@ import pytest
 import simplejpeg
 
 from datamodules import DataError
+from datamodules.core.storage.cache import Cache
+from datamodules.media import parquet
 from datamodules.media.hdf5 import hdf5_track, open_hdf5, read_dataset
 from datamodules.media.parquet import ParquetImages
-from tests.media.files import encoded, frames_of, picture
+from datamodules.media.store import FrameStore
+from tests.media.files import encoded, frames_of, picture, read
 
 PICTURES = np.stack([picture(number) for number in range(7)])
 
@@ -36,6 +39,9 @@ def track_of(file, values, storage=None, **options):
 def test_arrays_in_any_storage(tmp_path, storage):
     track = track_of(tmp_path / "a.h5", PICTURES, storage, first=2, count=4)
     assert np.array_equal(frames_of(track, [3, 0, 1, 3]), PICTURES[[5, 2, 3, 5]])
+    store = FrameStore([track], track.size, Cache(tmp_path / "cache"))
+    for frame in (1, 0, 3, 2):
+        assert np.array_equal(read(store, 0, [frame])[0], PICTURES[2 + frame])
 
 
 @pytest.mark.parametrize(("option", "axis"), [("flip_vertical", 1), ("flip_horizontal", 2), ("swap_red_blue", 3)])
@@ -74,9 +80,9 @@ def test_the_user_may_have_the_file_open_before_and_after(tmp_path, options):
 def test_a_declared_shape_that_is_not_stored_is_refused(tmp_path, shape, chunks):
     with h5py.File(tmp_path / "a.h5", "w") as content:
         content.create_dataset("frames", shape, np.uint8, chunks=chunks)
-    for read in (hdf5_track, read_dataset) if all(shape) else (hdf5_track,):
+    for load in (hdf5_track, read_dataset) if all(shape) else (hdf5_track,):
         with pytest.raises(DataError, match=r"a\.h5: /frames: "), open_hdf5(tmp_path / "a.h5") as content:
-            read(content["frames"])
+            load(content["frames"])
 
 
 @pytest.mark.parametrize("wrap", [lambda content: {"bytes": content, "path": None}, bytes])
@@ -90,3 +96,12 @@ def test_parquet_cells(tmp_path, wrap):
         frames_of(ParquetImages(file, "a.b", 9), [8])
     with pytest.raises(DataError, match=r"a\.parquet: c: "):
         ParquetImages(file, "c", 9)
+
+
+def test_row_groups_that_do_not_fit_in_memory_are_cached_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_row_groups", parquet.Recent(1, len))
+    pq.write_table(pa.table({"a": list(map(encoded, PICTURES))}), file := tmp_path / "a.parquet", row_group_size=3)
+    store = FrameStore([ParquetImages(file, "a", 6, first=1)], (64, 96), Cache(tmp_path / "cache"))
+    for frame in (5, 2, 3):
+        assert np.array_equal(read(store, 0, [frame])[0], PICTURES[1 + frame])
+    assert store.cached_share() == 4 / 6

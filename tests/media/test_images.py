@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 from datamodules import DataError
 from datamodules.media.images import DepthFiles, ImageFiles, MaskFiles, read_header
 from datamodules.media.pixels import resize
+from datamodules.media.png import decode_png
 from tests.media.files import SIZE, encoded, frames_of, picture, write_images
 
 NOISE = np.random.default_rng(0).integers(256, size=(*SIZE, 4), dtype=np.uint8)
@@ -39,6 +40,24 @@ def saved(image, kind, **options):
 def test_pixels_equal_pillows_whatever_the_name_says(tmp_path, kind, mode):
     content = saved(Image.fromarray(np.dstack([picture(0), NOISE[..., 0]])).convert(mode), kind)
     assert np.array_equal(one(tmp_path, content), Image.open(io.BytesIO(content)).convert("RGB"))
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(
+    size=st.tuples(st.integers(130, 200), st.integers(130, 200)),
+    channels=st.sampled_from([1, 3, 4]),
+    dtype=st.sampled_from([np.uint8, np.uint16]),
+    filters=st.sampled_from([8, 16, 32, 64, 128, 248]),
+    level=st.integers(0, 3),
+)
+def test_the_fast_way_through_a_png_gives_what_was_saved(size, channels, dtype, filters, level):
+    values = np.random.default_rng(0).integers(40, size=(*size, channels)).cumsum(1).astype(dtype).squeeze()
+    options = [cv2.IMWRITE_PNG_COMPRESSION, level]
+    options += [cv2.IMWRITE_PNG_FILTER, filters] if hasattr(cv2, "IMWRITE_PNG_FILTER") else []
+    content = cv2.imencode(".png", values if channels == 1 else values[..., [2, 1, 0, 3][:channels]], options)[1]
+    assert np.array_equal(decode_png(content.tobytes()), values)
+    content[len(content) // 2] ^= 1
+    assert decode_png(content.tobytes()) is None
 
 
 def test_sixteen_bits_and_transparency(tmp_path):
