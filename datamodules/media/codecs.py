@@ -38,7 +38,7 @@ def image_header(where: object, stream: IO[bytes]) -> Header:
 def _orientation(image: Image.Image) -> int:
     if "exif" not in image.info:  # `getexif` would decode a whole PNG in search of it
         return 1
-    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 

@@ -202,7 +202,7 @@ class MaskFiles(_Files):
         if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "biuf":
             raise DataError(f"{file}: has shape {values.shape} and type {values.dtype}, which no mask has.")
         # JPEG leaves small values around every edge.
-        valid = values > (127 if file.lower().endswith((".jpg", ".jpeg")) else 0)
+        valid: Any = values > (127 if file.lower().endswith((".jpg", ".jpeg")) else 0)
         if valid.ndim == 3:
             valid = valid[..., :3].any(2) & valid[..., 3:].all(2)
         return np.ascontiguousarray(valid).view(np.uint8), valid.shape[:2]

@@ -60,7 +60,7 @@ def resize(picture: np.ndarray, size: Size) -> np.ndarray:
         return cv2.resize(picture, size[::-1], interpolation=cv2.INTER_LINEAR)
     if height % (2 * size[0]) == 0 and width % (2 * size[1]) == 0:  # OpenCV averages quickly by two alone
         return resize(cv2.resize(picture, (width // 2, height // 2), interpolation=cv2.INTER_AREA), size)
-    batch = torch.from_numpy(np.require(picture, requirements="CW"))[None].permute(0, 3, 1, 2)
+    batch = torch.from_numpy(np.require(picture, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
     return interpolate(batch, size, mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
 
 

@@ -1,7 +1,7 @@
 """A track is one camera's frames of one recording, as they lie on disk."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -129,6 +129,4 @@ def description(track: Track) -> list[Any]:
     return [_class_digest(type(track)), track.count, track.size, track.channels, track.dtype.str, track.settings()]
 
 
-@cache
-def _class_digest(cls: type) -> str:
-    return code_digest(cls)
+_class_digest: Callable[[type], str] = cache(code_digest)

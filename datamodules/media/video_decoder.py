@@ -162,7 +162,7 @@ class DirectDecoder(Decoder):
     def _read(self, number: int) -> av.Packet:
         # A packet that is made from a size has the zeroed padding that codecs read into.
         packet = av.Packet(int(self.index.sizes[number]))
-        if os.preadv(self._descriptor, [packet], self.index.positions[number]) != packet.size:  # type: ignore[list-item]
+        if os.preadv(self._descriptor, [packet], self.index.positions[number]) != packet.size:
             raise self._damaged(self.index.frame_of[number], "the file ends before it")
         return packet
 

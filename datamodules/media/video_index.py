@@ -182,7 +182,7 @@ def _h264_keyframe(extradata: bytes, packet: av.Packet) -> int:
 
     A stream with intra refresh gives that name to frames that hold only a strip of the picture.
     """
-    for unit in _h264_units(extradata, memoryview(packet)):  # type: ignore[arg-type]
+    for unit in _h264_units(extradata, memoryview(packet)):
         if len(unit) > 1 and unit[0] & 31 == 5:  # an IDR slice
             return _CLOSED
         if len(unit) > 1 and unit[0] & 31 == 1:  # another slice, which is intra if its type is 7 or 2

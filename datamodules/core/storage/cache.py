@@ -60,7 +60,7 @@ def byte_count(name: str, value: float | str) -> int:
             number = float(digits) * (1024 if binary else 1000) ** " kmgtp".index(prefix.lower())
     if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(number) < float("inf"):
         raise ValueError(f'{name} must be a number of bytes, or text such as "50GB", not {value!r}.')
-    return round(number)
+    return round(float(number))
 
 
 def progress(what: str, total: int, unit: str) -> tqdm:
