@@ -8,10 +8,10 @@ from datamodules.tensors.ragged import pad_events, pad_packed
 from datamodules.tensors.rotations import rotation_from_6d, rotation_to_6d
 from datamodules.tensors.voxels import in_volume, voxel_center, voxel_index
 from datamodules.tensors.window import strided_fps, temporal_window, valid_length
-from transforms.augmentation import Compose
-from transforms.crop import RandomResizedCrop
-from transforms.jitter import ColorJitter
 from transforms.keyed import DataTransforms
+from transforms.picture_hooks.augmentation import Compose
+from transforms.picture_hooks.crop import RandomResizedCrop
+from transforms.picture_hooks.jitter import ColorJitter
 
 __all__ = [
     "IMAGENET_MEAN",

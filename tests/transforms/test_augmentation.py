@@ -12,7 +12,8 @@ from datamodules import Context, LiberoDataModule, MultiViewDataModule, RobotDat
 from datamodules.core.loading.batches import take_rows
 from datamodules.testing import assert_same
 from tests.devices import META, watch
-from transforms import IMAGENET_MEAN, IMAGENET_STD, Camera, ColorJitter, Compose, RandomResizedCrop, resampling
+from transforms import IMAGENET_MEAN, IMAGENET_STD, Camera, ColorJitter, Compose, RandomResizedCrop
+from transforms.picture_hooks import resampling
 
 BOTH = Compose([RandomResizedCrop((18, 20), (0.3, 1), (0.5, 2)), ColorJitter(0.4, 0.4, 0.4, 0.1)])
 FRONT, WRIST = "observation.images.front", "observation.images.wrist"

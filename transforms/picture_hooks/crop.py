@@ -11,8 +11,8 @@ from datamodules.core.errors import listed, whole
 from datamodules.core.source import Batch
 from datamodules.tensors.camera import Camera, crop_projection
 from datamodules.tensors.devices import upload
-from transforms.augmentation import Augmentation, between, checked_range
-from transforms.pictures import (
+from transforms.picture_hooks.augmentation import Augmentation, between, checked_range
+from transforms.picture_hooks.pictures import (
     PROJECTION,
     as_clips,
     check_keys,
@@ -21,7 +21,7 @@ from transforms.pictures import (
     is_colour,
     mask_of,
 )
-from transforms.resampling import Span, resample_nearest, resample_smoothly, resample_with_mask
+from transforms.picture_hooks.resampling import Span, resample_nearest, resample_smoothly, resample_with_mask
 
 SMALLEST = 1e-6
 """The least scale or ratio."""

@@ -14,8 +14,8 @@ from datamodules.core.source import Batch
 from datamodules.tensors.buffers import empty_floats
 from datamodules.tensors.devices import upload
 from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD
-from transforms.augmentation import Augmentation, Range, between, checked_range
-from transforms.pictures import PROJECTION, as_clips, check_keys, find_cameras, is_colour, mask_of
+from transforms.picture_hooks.augmentation import Augmentation, Range, between, checked_range
+from transforms.picture_hooks.pictures import PROJECTION, as_clips, check_keys, find_cameras, is_colour, mask_of
 
 LUMA = np.array([0.299, 0.587, 0.114])
 """The shares of red, green and blue in a colour's grey level (ITU-R BT.601)."""
