@@ -9,6 +9,7 @@ actions each. It takes about three minutes on two cores, and 6 GB of temporary d
 
 import argparse
 import json
+import logging
 import math
 import os
 import subprocess
@@ -27,7 +28,9 @@ from benchmarks.measure import forever, rows_per_second, seconds, short, table
 from datamodules import RobotDataModule
 from datamodules.core.threads import cores
 
-SIDE, WINDOW, BATCH_SIZE, BLOCK = 224, 50, 32, 32
+SIDE, WINDOW, BATCH_SIZE = 224, 50, 32
+LONG_GOPS = "generated, long GOPs"
+BLOCK, LONG_BLOCK = 8, 32
 
 
 def loader_of(root: Path, cache: Path, **options: Any) -> Any:
@@ -77,15 +80,16 @@ def decoder_limit(root: Path, duration: float) -> float:
         return sum(pool.map(work, range(cores()))) / len(videos)
 
 
-def ours(root: Path, duration: float) -> dict[str, float]:
+def ours(root: Path, block: int, duration: float) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         cache = Path(folder)
         cached = loader_of(root, cache)
+        next(iter(loader_of(root, cache, cache_frames=False)))  # LeRobot's start is not timed either
         return {
             "Bare decoder, random frames": decoder_limit(root, duration),
             "No cache, full shuffle": epoch_rate(loader_of(root, cache, cache_frames=False), 1.5 * duration),
-            f"No cache, `shuffle_block={BLOCK}`": epoch_rate(
-                loader_of(root, cache, cache_frames=False, shuffle_block=BLOCK), 4 * duration
+            f"No cache, `shuffle_block={BLOCK}` ({LONG_BLOCK} on long GOPs)": epoch_rate(
+                loader_of(root, cache, cache_frames=False, shuffle_block=block), 3 * duration
             ),
             "First epoch, filling the cache": epoch_rate(cached),
             "Warm": rows_per_second(forever(cached), duration / 2),
@@ -113,7 +117,7 @@ def datasets(given: Path | None, folder: Path, scale: float) -> dict[str, Path]:
     small = given or robot_data.write_episodes(folder / "generated, one camera", 6, length, clips[:1])
     return {
         small.name: small,
-        "generated, long GOPs": robot_data.write_episodes(folder / "long", 5, long, [long_clip]),
+        LONG_GOPS: robot_data.write_episodes(folder / "long", 5, long, [long_clip]),
         "generated, two cameras": robot_data.write_episodes(folder / "large", 60, length, clips),
     }
 
@@ -125,6 +129,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="shrinks the data and the durations, for a trial")
     args = parser.parse_args()
     duration = 2 * args.scale
+    logging.getLogger("datamodules").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         roots = datasets(args.dataset and args.dataset.absolute(), folder, args.scale)
@@ -139,7 +144,7 @@ def main() -> None:
                 label: f"{short(rate)} ({workers} workers)"
                 for label, (rate, workers) in (("LeRobot", seeing), ("LeRobot, no cameras", blind))
             }
-            for label, rate in ours(root, duration).items():
+            for label, rate in ours(root, LONG_BLOCK if root == roots[LONG_GOPS] else BLOCK, duration).items():
                 column[label] = f"{short(rate)} ({rate / (blind if label == 'No cameras' else seeing)[0]:.1f}x)"
             columns.append(column)
         print(

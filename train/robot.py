@@ -18,7 +18,7 @@ class RobotModel(ReferenceModel):
     """A small CNN for each camera, and an MLP that gives the whole chunk at once. The loss leaves out padding.
 
     Where an action has the shape of the state, as when both are joint positions, the network also has a linear path
-    from the state to each action. It starts as the identity, which is to hold the present state.
+    from the state to each action. It starts as the identity, which about holds the present state.
     """
 
     loss_weights: ClassVar = {"action": 1.0}

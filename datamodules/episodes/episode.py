@@ -81,7 +81,7 @@ class Episode:
 
     @property
     def where(self) -> str:
-        return f"{self.file}: {self.name}"
+        return self.file if self.name == "/" else f"{self.file}: {self.name}"
 
 
 def steady_columns(length: int, fps: float, task: str) -> dict[str, Column]:

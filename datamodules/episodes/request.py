@@ -59,11 +59,18 @@ class Request:
         left_out: Mapping[str, str],
         load: Callable[[str], Column],
         usual_state: Sequence[str] = (),
+        only_by_name: Collection[str] = (),
     ) -> dict[str, Column]:
-        """Loads the wanted columns. `usual_state` are the parts of the state where the user names none."""
+        """Loads the wanted columns.
+
+        `usual_state` are the parts of the state where the user names none. The keys in `only_by_name` are not among
+        "all" features.
+        """
         parts = usual_state if self.state is None else _pick(where, "array", self.state, keys, left_out)
         offered = list(dict.fromkeys([STATE, *keys] if parts else keys))
-        if self.keys is not None:
+        if self.keys is None:
+            offered = [key for key in offered if key not in only_by_name]
+        else:
             offered = _pick(where, "feature", [key for key in self.keys if key not in BOOKKEEPING], offered, left_out)
         return {key: _joined(where, parts, load) if key == STATE and parts else load(key) for key in offered}
 

@@ -4,6 +4,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,7 @@ def cached_table(
         return read_table(inputs, read)
     readers = [file_digest(str(file)) for file in sorted(Path(__file__).parent.rglob("*.py"))]
     layout = [readers, [str(item.path) for item in inputs]]
+    cache = replace(cache, code="")  # the table does not depend on windows, sizes or other arguments
     return EpisodeTable(cache.arrays("episodes", files, lambda: _chunks(inputs, read), settings, layout=layout))
 
 
@@ -78,7 +80,7 @@ def _chunks(inputs: Sequence[Input], read: Read) -> Iterator[Chunk]:
     left_out: dict[str, str] = {}
     words: dict[str, dict[str, int]] = defaultdict(dict)
     first: tuple[Episode, dict[str, str]] | None = None
-    with Problems() as problems:
+    with _each_problem_once(), Problems() as problems:
         for origin, item in enumerate(inputs):
             with problems.collect():
                 for episode in read(item.path):
@@ -95,6 +97,15 @@ def _chunks(inputs: Sequence[Input], read: Read) -> Iterator[Chunk]:
     assert first is not None, "a reader yields an episode or raises"
     index = {"episodes": episodes, "origins": origins, "keys": list(first[0].columns), "words": words}
     yield {"index": np.frombuffer(json.dumps(index | {"left_out": left_out}).encode(), np.uint8)}
+
+
+@contextmanager
+def _each_problem_once() -> Iterator[None]:
+    """A wrong choice of features is found again in every episode."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(*dict.fromkeys(error.problems)) from None
 
 
 def _codes(text: Text, known: dict[str, int]) -> np.ndarray:

@@ -14,6 +14,7 @@ from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD
 def draw(figure: Figure, batch: Batch) -> None:
     count = min(len(batch["index"]), 4)
     figure.set_size_inches(2.8 * count, 3.9)
+    figure.set_layout_engine("compressed")
     for row, axes in enumerate(figure.subplots(1, count, squeeze=False)[0]):
         image = batch["rgb"][row].float().permute(1, 2, 0).numpy() * IMAGENET_STD + IMAGENET_MEAN
         height, width = image.shape[:2]

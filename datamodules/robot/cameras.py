@@ -41,7 +41,7 @@ class CameraFrames:
         self.depth = table.episodes[0].cameras[key].depth
         # Where whole blocks would not fit in memory, each is decoded in parts.
         room = MAX_SHARED_BYTES // (4 * math.prod(self.size) * RUNS_A_ROW * batch_size * len(self.offsets))
-        self.block, self.run = block, max(1, min(block, room))
+        self.block, self.run, self._most_rows = block, max(1, min(block, room)), 2 * batch_size
         # Offsets that are near each other share one run. Far ones have a run each, so that no gap is decoded.
         near = np.ptp(self.offsets) <= self.run * (len(self.offsets) - 1)
         self._reach = (self.offsets.min(), self.offsets.max()) if near else (self.offsets, self.offsets)
@@ -52,7 +52,8 @@ class CameraFrames:
         """The compact pictures for frame `now[i]` of episode `episodes[i]`."""
         last = self.lengths[episodes, None] - 1
         frames = (now[:, None] + self.offsets).clip(0, last)
-        runs = self._runs(now[:, None], last) if in_blocks and self.run > 1 else None
+        fits = self.run > 1 and len(now) <= self._most_rows  # the Tuner can raise the batch size after set-up
+        runs = self._runs(now[:, None], last) if in_blocks and fits else None
         return self.frames.read(episodes.repeat(len(self.offsets)), frames.ravel(), context.will_move, runs)
 
     def _runs(self, now: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

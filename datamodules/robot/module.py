@@ -69,13 +69,14 @@ class RobotDataModule(DataModule[RobotSource]):
             cache_frames: Whether frames are kept in the cache once they have been decoded.
             batch_size: Rows per process.
         """
+        offsets = check_windows(windows)  # before the arguments are copied, in case a range is huge
         super().__init__(path, batch_size=batch_size, **common)
         if state is not None and not check_names("state", state):
             raise ValueError("state must name at least one array. To leave the state out, use keys.")
         self.cache_frames = flag("cache_frames", cache_frames)
         self.options = Options(
             request=Request(check_names("cameras", cameras), check_names("keys", keys), check_names("state", state)),
-            windows=check_windows(windows),
+            windows=offsets,
             size=None if image_size is None else image_size_of(image_size),
             normalize=check_normalize(normalize),
             tasks=check_tasks(tasks),

@@ -195,7 +195,9 @@ class RobotSource(Source):
             "tasks": len(tasks),
             "episodes_per_task": dict(tasks.most_common(SHOWN_TASKS)),
             "cameras": {key: "{} x {}".format(*table.episodes[0].cameras[key].size) for key in self.cameras},
-            "features": {key: "text" if key in table.words else list(x.shape[1:]) for key, x in table.columns.items()},
+            "features": {
+                key: "text" if key in table.words else list(x.shape[1:] or [1]) for key, x in table.columns.items()
+            },
         }
         if ACTION in table.columns and ACTION not in table.words:
             found = statistics_of(table.columns[ACTION], np.flatnonzero(np.repeat(self._chosen, table.lengths)))

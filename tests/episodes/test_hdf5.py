@@ -47,8 +47,12 @@ def test_robomimic_features_and_choices(tmp_path):
     chosen = everything(file, cameras=["agentview"], keys=["state"], state=["obs/robot0_joint_pos", "robot0_eef_pos"])
     assert [key for key in chosen if "." in key] == ["observation.images.agentview_image", "observation.state"]
     assert chosen["observation.state"][0].tolist() == [3] * 7 + [0] * 3
-    with pytest.raises(DataError, match=r"has no camera 'side'\. There are: .*agentview_image"):
+    with pytest.raises(DataError, match=r"has no camera 'side'\. There are: .*agentview_image") as error:
         everything(file, cameras=["side"])
+    assert len(error.value.problems) == 1
+    alike = write_robomimic(tmp_path / "b.hdf5", [5])
+    assert "states" not in everything(alike)
+    assert everything(alike, state=["states"])["observation.state"].shape == (5, 3)
 
 
 def test_masks_are_kept_and_what_one_holds_out_is_never_trained_on(tmp_path):

@@ -3,6 +3,7 @@ import shutil
 
 import av
 import cv2
+import fsspec
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -229,7 +230,7 @@ def test_a_large_set_is_read_once_and_its_videos_only_when_needed(v2, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(av, "open", None)
         patch.setattr(reader, "read", None)
-        (module := RobotDataModule({"test": v2}, batch_size=5, num_workers=0)).setup()
+        (module := RobotDataModule({"test": v2}, image_size=16, batch_size=5, num_workers=0)).setup()
     batches = iter(module.test_dataloader())
     assert_same(next(batches), {key: values[:5] for key, values in expected.items()})
     with pytest.raises(DataError, match="6 frames for the 7 rows of episode 1"):
@@ -237,6 +238,18 @@ def test_a_large_set_is_read_once_and_its_videos_only_when_needed(v2, monkeypatc
     write_video(v2 / OWN_VIDEO, range(5, 12))
     edit_table(v2 / OWN_DATA, {"action": add(100)})
     assert everything(v2)["action"][5, 0] == 105
+
+
+def test_the_file_of_an_unlisted_episode_is_left_out_with_a_warning(v2, caplog):
+    lines = (v2 / "meta/episodes.jsonl").read_text().splitlines()
+    (v2 / "meta/episodes.jsonl").write_text("\n\n".join(lines[1:]), "utf-8-sig", newline="\r\n")
+    assert everything(v2)["action"][:, 0].tolist() == list(range(5, 27))
+    assert "episode_000000.parquet is left out" in caplog.text
+
+
+def test_a_dataset_at_a_url(v3):
+    fsspec.filesystem("memory").put(str(v3), "/robot", recursive=True)
+    assert_same(everything("memory://robot"), everything(v3))
 
 
 def test_videos_that_are_not_wanted_need_not_be_there(v2):

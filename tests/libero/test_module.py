@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import cv2
@@ -339,6 +340,24 @@ def test_set_up_decodes_nothing_and_a_batch_crosses_in_a_few_copies(demo, monkey
     assert (batch["rgb"].device, batch["rgb"].shape) == (META, (32, 3, 128, 128))
     assert not traffic.waits
     assert len(traffic.copies) <= 6
+
+
+def test_names_that_are_not_utf8(sample, tmp_path):
+    suite = shutil.copytree(
+        sample("libero") / "libero_spatial/task_0", tmp_path / os.fsdecode(b"caf\xe9/task_0")
+    ).parent
+    write_hdf5(suite / os.fsdecode(b"th\xe9_demo.hdf5"))
+    module = LiberoDataModule(suite, image_size=8, split_file=tmp_path / "split.json")
+    assert sorted(module.task_names.values()) == [r"caf\xe9/task_0", r"th\xe9"]
+    assert len(next(iter(module.train_dataloader()))["rgb"]) == 32
+
+
+def test_a_huge_declared_array_is_refused_unread(tmp_path):
+    with h5py.File(file := write_hdf5(tmp_path / "a.hdf5"), "r+") as content:
+        del content["data/demo_2/actions"]
+        content.create_dataset("data/demo_2/actions", (10**12, 7), "f8", chunks=(1, 7))
+    with pytest.raises(DataError, match="demo_2/actions: declares shape"):
+        everything(file)
 
 
 def test_damaged_hdf5_is_named(tmp_path):

@@ -50,6 +50,8 @@ def test_a_camera_window_always_has_a_time_axis(small, offsets):
     assert batch[CAMERA].shape == (27, len(offsets), 3, 8, 20)
     assert torch.equal(shown(batch[CAMERA]), batch["action"][..., 0].long())
     assert torch.equal(batch[f"{CAMERA}_is_pad"], batch["action_is_pad"])
+    (empty,) = RobotDataModule({"test": small}, {"top": offsets}).test_dataloader().shard(27, 28)
+    assert empty[CAMERA].shape == (0, len(offsets), 3, 16, 16)
 
 
 @pytest.mark.parametrize("method", normalization.METHODS)

@@ -27,8 +27,8 @@ def read(file: Path, content: h5py.File, request: Request) -> Iterator[Episode]:
     for name, dataset in datasets_in(content, "observations/images_depth").items():
         arrays.pictures[f"{CAMERA_PREFIX}{name}_depth"] = dataset
     for name, dataset in datasets_in(content).items():
-        if name not in ("action", "compress_len") and dataset.shape[0] == arrays.rows:
-            arrays.add(name, dataset)
+        if name not in ("action", "compress_len"):
+            arrays.add(name, dataset, optional=True)
     number = int((re.findall(r"\d{1,18}", file.stem) or [0])[-1])
     state = [_POSITIONS] if _POSITIONS in arrays.numbers else []
     # The recorder gave RGB to an encoder that expects BGR, so its JPEG files have red and blue exchanged.

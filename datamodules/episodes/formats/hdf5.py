@@ -32,6 +32,8 @@ from datamodules.media.hdf5 import Hdf5Images, hdf5_track, read_dataset
 DEMO = re.compile(r"demo_(\d{1,18})", re.IGNORECASE)
 MOST_VALUES_A_FRAME = 1 << 20
 ROBOMIMIC_KEYS = {"actions": ACTION, "rewards": "next.reward", "dones": "next.done"}
+SIMULATOR_KEYS = {"states": "states", "robot_states": "observation.robot_states"}
+"""These are loaded only by name, because they repeat the observations and their width differs between tasks."""
 
 
 def is_hdf5(path: Path) -> bool:
@@ -85,10 +87,12 @@ class Arrays:
     def place(self, name: str) -> str:
         return f"{self.file}: {self.group.name.rstrip('/')}/{name}"
 
-    def add(self, key: str, dataset: h5py.Dataset) -> None:
-        """Adds an array of numbers, or notes why it cannot be one."""
+    def add(self, key: str, dataset: h5py.Dataset, optional: bool = False) -> None:
+        """Adds an array of numbers, or notes why it cannot be one. An `optional` one need not describe the frames."""
         if key in BOOKKEEPING:
             self.left_out[f"{key} as stored"] = "every batch has a key of that name"
+        elif optional and dataset.shape[0] != self.rows:
+            self.left_out[key] = "it does not have one row for each action"
         elif dataset.dtype.kind not in "fiub":
             self.left_out[key] = "it is not numbers"
         elif dataset.ndim > 3 or math.prod(dataset.shape[1:]) > MOST_VALUES_A_FRAME:
@@ -128,10 +132,6 @@ class Arrays:
         values = as_column(read_dataset(dataset))
         return values[: self.rows - self.lag] if key.startswith("observation.") else values[self.lag :]
 
-    def finite(self, key: str) -> np.ndarray:
-        """`load`, for a column that must hold no NaN."""
-        return finite(f"{self.file}: {self.numbers[key].name}", self.load(key))
-
     def _footage(self, dataset: h5py.Dataset, orientation: Mapping[str, bool]) -> Footage:
         self._check_rows(dataset)
         track = hdf5_track(dataset, self.rows - self.lag)
@@ -155,22 +155,28 @@ class Arrays:
         **orientation: bool,
     ) -> Episode:
         """Reads what `request` asks for. `swap_red_blue` applies to encoded pictures alone."""
-        where, length = f"{self.file}: {self.group.name}", self.rows - self.lag
-        identity = [self.finite(key) for key in (ACTION, *(usual_state or {STATE} & self.numbers.keys()))]
-        columns = request.columns_among(where, [*self.numbers, *self.derived], self.left_out, self.load, usual_state)
+        file, length = str(self.file), self.rows - self.lag
+        vital = [ACTION, *(usual_state or {STATE} & self.numbers.keys())]
+
+        def load(key: str) -> np.ndarray:
+            return finite(f"{file}: {self.numbers[key].name}", self.load(key)) if key in vital else self.load(key)
+
+        digest = digest_of(map(self.load, vital))
+        keys = [*self.numbers, *self.derived]
+        columns = request.columns_among(file, keys, self.left_out, load, usual_state, SIMULATOR_KEYS.values())
         if isinstance(state := columns.get(STATE), np.ndarray):
-            finite(f"{where}: {STATE}", state)
-        cameras = request.cameras_among(where, self.pictures, self.left_out)
+            finite(self.place(STATE), state)
+        cameras = request.cameras_among(file, self.pictures, self.left_out)
         return Episode(
             format=format,
-            file=str(self.file),
+            file=file,
             name=self.group.name,
             number=number,
             length=length,
             fps=fps,
             columns=columns | steady_columns(length, fps, task),
             cameras={key: self._footage(self.pictures[key], orientation) for key in cameras},
-            digest=digest_of(identity),
+            digest=digest,
             left_out=self.left_out if request.keys is None else {},
         )
 
@@ -178,7 +184,7 @@ class Arrays:
 def demo_arrays(file: Path, demo: h5py.Group, lag: int = 0) -> Arrays:
     """The arrays of a `data/demo_<n>` group, the layout that LIBERO took from robomimic.
 
-    `states` is the simulator's own, and `next_obs` is a window of `obs`, so neither is offered.
+    `next_obs` is a window of `obs`, so it is not offered.
     """
     arrays = Arrays(file, demo, "actions", lag=lag)
     if not isinstance(demo.get("obs"), h5py.Group):
@@ -189,8 +195,8 @@ def demo_arrays(file: Path, demo: h5py.Group, lag: int = 0) -> Arrays:
     for name, dataset in datasets_in(demo, "obs").items():
         arrays.add_observation(name, dataset)
     for name, dataset in datasets_in(demo).items():
-        if name not in ("actions", "states", "robot_states") and dataset.shape[0] == arrays.rows:
-            arrays.add(ROBOMIMIC_KEYS.get(name, name), dataset)
+        if name != "actions":
+            arrays.add((ROBOMIMIC_KEYS | SIMULATOR_KEYS).get(name, name), dataset, optional=True)
     for name, dataset in datasets_in(demo, "action_dict").items():
         arrays.add(f"{ACTION}.{name}", dataset)
     return arrays

@@ -65,6 +65,9 @@ class _Reader:
             if key in videos
         }
         self.first_images: dict[str, Footage] = {}
+        self.left_out = dict(self.absent if request.cameras is None else {})
+        if unlisted := set(meta.existing("data_path")) - {place.file for place in self.places.values()}:
+            self.left_out[min(unlisted)] = f"it is one of {len(unlisted):,} data file(s) of no listed episode"
 
     def _places_in_own_files(self) -> dict[int, _Place]:
         return {n: _Place(self.meta.episode_path("data_path", n), slice(0, None)) for n in self.listed}
@@ -158,8 +161,7 @@ class _Reader:
             digest=self._digest(rows, keys, part) or digest_of([np.array([number, length])]),
             side=self.sides[number],
             task_numbers={self.tasks[task]: task for task in np.unique(numbers).tolist()},
-            left_out=(self.absent if self.request.cameras is None else {})
-            | (left_out if self.request.keys is None else {}),
+            left_out=self.left_out | (left_out if self.request.keys is None else {}),
         )
 
     def _times(self, where: str, rows: Rows, part: slice, length: int) -> dict[str, Column]:

@@ -35,10 +35,9 @@ from datamodules.episodes.formats.libero.common import (
     task_numbers,
 )
 from datamodules.episodes.request import Request
-from datamodules.media.hdf5 import read_dataset
 from datamodules.media.track import Size
 
-_ORIENTATION = "observation.ee_ori"
+_ORIENTATION, _ROBOT_STATES = "observation.ee_ori", "observation.robot_states"
 _USUAL_STATE = (POSITION, _ORIENTATION, "observation.gripper_states")
 _OWN_ATTRIBUTES = {"bddl_file_name", "problem_info", "macros_image_convention"}
 
@@ -67,8 +66,7 @@ def _add_derived(arrays: Arrays) -> None:
 
     def stored_quaternion() -> np.ndarray:
         place = arrays.place("robot_states")
-        states = numbers(place, read_dataset(arrays.group["robot_states"]), (arrays.rows, 9))
-        return quaternions(place, states[:length, 5:], length)
+        return quaternions(place, numbers(place, arrays.load(_ROBOT_STATES), (length, 9))[:, 5:], length)
 
     def converted_quaternion() -> np.ndarray:
         vectors = numbers(arrays.place("obs/ee_ori"), arrays.load(_ORIENTATION), (length, 3))
@@ -77,7 +75,7 @@ def _add_derived(arrays: Arrays) -> None:
     def gripper() -> np.ndarray:
         return numbers(arrays.place("actions"), arrays.load(ACTION), (length, 7))[:, 6].clip(-1, 1)
 
-    if isinstance(arrays.group.get("robot_states"), h5py.Dataset):
+    if _ROBOT_STATES in arrays.numbers:
         arrays.derived[QUATERNION] = stored_quaternion
     elif _ORIENTATION in arrays.numbers:
         arrays.derived[QUATERNION] = converted_quaternion
