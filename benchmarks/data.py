@@ -62,7 +62,7 @@ def write_libero(folder: Path, scale: float) -> None:
 
 def write_robot(folder: Path, scale: float) -> None:
     """40 episodes of 100 frames, as video from two cameras of 256 x 256."""
-    from datamodules.robot.writer import Recording, write_dataset
+    from datamodules.robot.writer import Recording, encode, write_dataset
 
     rng = np.random.default_rng(0)
 
@@ -70,10 +70,11 @@ def write_robot(folder: Path, scale: float) -> None:
         views = {}
         for camera in ("top", "wrist"):
             scene = cv2.resize(rng.integers(256, size=(16, 24, 3), dtype=np.uint8), (356, 256))
-            views[f"observation.images.{camera}"] = [scene[:, t : t + 256].copy() for t in range(100)]
+            views[f"observation.images.{camera}"] = encode([scene[:, t : t + 256].copy() for t in range(100)], 20)
         return Recording(f"task {number % 2}", rng.normal(size=(100, 8)), rng.normal(size=(100, 8)), views)
 
-    write_dataset(folder, map(episode, range(max(6, round(40 * scale)))), [f"joint{n}" for n in range(8)], 20)
+    episodes = [episode(number) for number in range(max(6, round(40 * scale)))]
+    write_dataset(folder, episodes, [f"joint{n}" for n in range(8)], 20)
 
 
 def write_multiview(folder: Path, scale: float) -> None:

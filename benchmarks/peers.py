@@ -1,7 +1,7 @@
 """Each peer as an endless stream of finished batches, given a worker count."""
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -54,11 +54,11 @@ def stock_loader(dataset: Any, plan: Any, workers: int, **options: Any) -> DataL
     return DataLoader(dataset, None, sampler=plan, num_workers=workers, collate_fn=_unchanged, **options)
 
 
-def dataloader(batches: Batches, workers: int) -> Iterator[Columns]:
+def dataloader(batches: Batches, workers: int) -> Generator[Columns, None, None]:
     yield from stock_loader(batches, batches.store.plan(batches.size), workers)
 
 
-def grain(batches: Batches, workers: int) -> Iterator[Columns]:
+def grain(batches: Batches, workers: int) -> Generator[Columns, None, None]:
     import grain
 
     steps = list(islice(batches.store.plan(batches.size), max(100, len(batches) // batches.size)))
@@ -66,7 +66,7 @@ def grain(batches: Batches, workers: int) -> Iterator[Columns]:
     yield from dataset.to_iter_dataset(grain.ReadOptions(workers, 2 * workers))
 
 
-def spdl(batches: Batches, workers: int) -> Iterator[Columns]:
+def spdl(batches: Batches, workers: int) -> Generator[Columns, None, None]:
     from spdl.pipeline import PipelineBuilder
 
     builder = PipelineBuilder().add_source(batches.store.plan(batches.size))
@@ -87,7 +87,7 @@ def _rows(folder: Path, count: int) -> Iterator[dict[str, bytes]]:
     return (_row(folder, row) for row in range(count))
 
 
-def litdata(batches: Batches, workers: int) -> Iterator[Columns]:
+def litdata(batches: Batches, workers: int) -> Generator[Columns, None, None]:
     import litdata
 
     folder = batches.store.folder / "litdata"
@@ -106,7 +106,7 @@ def litdata(batches: Batches, workers: int) -> Iterator[Columns]:
         yield from loader
 
 
-def datasets(batches: Batches, workers: int) -> Iterator[Columns]:
+def datasets(batches: Batches, workers: int) -> Generator[Columns, None, None]:
     import datasets
 
     count = min(len(batches), MOST_ITEMS)

@@ -61,7 +61,7 @@ def race(name: str, root: str, scale: float, tuned: bool, peers: list[str], roun
     rates: dict[int, defaultdict[str, list[float]]] = {}
     for size in workload.batch_sizes if tuned else [workload.batch_size]:
         module, batches = workload.module(folder, batch_size=size), peer_batches(name, folder, tuned, size)
-        rates[size] = found = defaultdict(list)
+        found = rates.setdefault(size, defaultdict(list))
         for _ in range(rounds):
             with closing(forever(module.train_dataloader())) as ours:
                 found[OURS].append(rows_per_second(ours, duration))
