@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import MeanMetric, MetricCollection
 
+from datamodules import MixedDataModule
 from datamodules.core.source import Batch
 
 Values = dict[str, Tensor]
@@ -30,6 +31,7 @@ class ReferenceModel(LightningModule):
     def __init__(self, lr: float, weight_decay: float) -> None:
         super().__init__()
         self.lr, self.weight_decay = lr, weight_decay
+        self._member = ""
         names = [*(f"{name}_loss" for name in self.loss_weights), *self.mean_scores]
         self.metrics = MetricCollection(
             {name: MeanMetric(nan_strategy="disable") for name in names}, compute_groups=False
@@ -52,7 +54,7 @@ class ReferenceModel(LightningModule):
         self.log("train_loss", loss, prog_bar=True, batch_size=len(batch["index"]))
         return loss
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         output = self(batch)
         losses = {f"{name}_loss": values for name, values in self.losses(batch, output).items()}
         for name, values in (losses | self.scores(batch, output)).items():
@@ -75,13 +77,21 @@ class ReferenceModel(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_metrics("test")
 
-    def predict_step(self, batch: Batch) -> list[dict[str, Any]]:
+    def predict_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> list[dict[str, Any]]:
         columns = {"index": batch["index"].tolist(), **self.predictions(batch, self(batch))}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     @property
     def data(self) -> Any:
-        return self.trainer.datamodule  # type: ignore[attr-defined]
+        """The DataModule. Of a mix, it is the member that the present batch came from, and before any the first."""
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if isinstance(data, MixedDataModule):
+            return data.members.get(self._member) or next(iter(data.members.values()))
+        return data
+
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        self._member = batch["source"] if isinstance(batch.get("source"), str) else ""
+        return batch
 
     def configure_optimizers(self) -> Any:
         """AdamW under one cycle of the learning rate.

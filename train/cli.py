@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 
+from datamodules import MixedDataModule
 from datamodules.core.errors import DataError, log
 from train.checkpoints import AtomicCheckpointIO, SaveSettings
 from train.predictions import PredictionWriter
@@ -94,7 +95,8 @@ class CLI(LightningCLI):
         callbacks = (
             given["callbacks"] if isinstance(given["callbacks"], list) else [*filter(None, [given["callbacks"]])]
         )
-        callbacks += [SaveSettings(self._settings_to_store()), self.phase, PredictionWriter()]
+        has_own_writer = any(isinstance(callback, BasePredictionWriter) for callback in callbacks)
+        callbacks += [SaveSettings(self._settings_to_store()), self.phase, PredictionWriter(not has_own_writer)]
         if self.subcommand != "fit" and self._get(self.config, "ckpt_path") == "last":
             callbacks.append(RequireCheckpoint())
         saver = ModelCheckpoint(filename="last", enable_version_counter=False)
@@ -114,14 +116,22 @@ class CLI(LightningCLI):
     def _settings_to_store(self) -> dict[str, Any]:
         config = yaml.safe_load(self._parser(self.subcommand).dump(self.config[str(self.subcommand)]))
         config.pop("ckpt_path", None)
-        arguments = (config.get("data") or {}).get("init_args", {})
-        for key in arguments.keys() & PATH_ARGUMENTS:  # absolute, so that any folder will do
-            arguments[key] = self.datamodule.hparams.get(key, arguments[key])
+        _make_paths_absolute(config.get("data") or {}, self.datamodule)
         return {"config": config, "config_digests": self.settings.config_digests, "choices": self.settings.choices}
 
     def after_fit(self) -> None:
         if self.trainer.is_global_zero and (file := getattr(self.trainer.checkpoint_callback, "best_model_path", "")):
             show(f"Checkpoint: {file}")
+
+
+def _make_paths_absolute(data: dict[str, Any], module: Any) -> None:
+    """Puts the paths that a DataModule has resolved into its section of a config, so that any folder will do."""
+    arguments = data.get("init_args", {})
+    for key in arguments.keys() & PATH_ARGUMENTS:
+        arguments[key] = module.hparams.get(key, arguments[key])
+    if isinstance(module, MixedDataModule):
+        for name, member in arguments.get("members", {}).items():
+            _make_paths_absolute(member, module.members[name])
 
 
 def run(arguments: list[str]) -> CLI:

@@ -64,11 +64,13 @@ def _list_or_clear(action: str, folder: Path | None) -> None:
     cache = Cache(folder or default_folder())
     if action == "clear":
         show(f"Freed {cache.clear() / 1e6:,.1f} MB in {cache.folder}")
+        if in_use := sum(row["bytes"] for row in cache.summary() if row["in_use"]):
+            show(f"Kept {in_use / 1e6:,.1f} MB that running programs are using.")
         return
-    entries = list(cache.entries())
-    for entry in entries:
-        show(f"{entry['bytes'] / 1e6:>12,.1f} MB  {entry['name'].rpartition('-')[0]:10}  {entry['owner']}")
-    show(f"{sum(entry['bytes'] for entry in entries) / 1e6:>12,.1f} MB  in {cache.folder}")
+    rows = cache.summary()
+    for row in rows:
+        show(f"{row['bytes'] / 1e6:>12,.1f} MB  {row['kind']:10}  {row['owner']}{' (in use)' * row['in_use']}")
+    show(f"{sum(row['bytes'] for row in rows) / 1e6:>12,.1f} MB  in {cache.folder}")
 
 
 def _demo(source: str, options: list[str]) -> None:
@@ -112,8 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             from train.inspection import build_cache
             from train.request import DataRequest
 
-            options += [f"--cache_dir={args.cache_dir}"] if args.cache_dir else []
-            build_cache(DataRequest(args.source, args.path, options, args.config))
+            build_cache(DataRequest(args.source, args.path, options, args.config), args.cache_dir)
         elif args.command == "demo":
             _demo(args.source, options)
         elif options:

@@ -2,37 +2,48 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from datamodules import DataError, DataModule
 from datamodules.core.errors import MAX_PROBLEMS
+from datamodules.core.sides import SPLITS
 from datamodules.core.splitting.report import as_text
 from datamodules.core.splitting.rules import TooFewGroups
+from datamodules.core.storage.paths import absolute
 from train.request import DataRequest
 from train.terminal import as_message, show
 
 
 def _members(module: Any) -> dict[str, DataModule]:
     """The members of a mix by name, or the DataModule itself under an empty name."""
-    return {"": module} if isinstance(module, DataModule) else dict(module.modules)
+    return {"": module} if isinstance(module, DataModule) else dict(module.members)
 
 
-def _set_up(request: DataRequest) -> tuple[Any, list[str]]:
-    """The DataModule, set up, and any note. One scene or one demo cannot be split, but is still worth opening."""
+def _build(request: DataRequest, cache_dir: Path | None) -> Any:
     module = request.build()
+    if cache_dir is not None:  # A mix has no such option, so it is set on each member.
+        for member in _members(module).values():
+            member.cache_dir = absolute(cache_dir, "cache_dir")
+    return module
+
+
+def _set_up(request: DataRequest, cache_dir: Path | None = None) -> tuple[Any, list[str]]:
+    """The DataModule, set up, and any note. One scene or one demo cannot be split, but is still worth opening."""
+    module = _build(request, cache_dir)
     try:
         module.setup()
     except TooFewGroups as error:
         if not isinstance(module, DataModule):
             raise
-        module = request.unsplit().build()
+        module = _build(request.unsplit(), cache_dir)
         module.setup()
         return module, [f"{error} Here all of it is shown as train."]
     return module, []
 
 
 def _plot(module: DataModule, file: str) -> None:
-    split = next(split for split in ("train", "val", "test", "predict") if len(module.indices(split)))
+    split = next(split for split in SPLITS if module.count_rows(split))
     batch = next(iter(getattr(module, f"{split}_dataloader")()))
     with as_message(ValueError, NotImplementedError):
         module.plot(batch).savefig(file)
@@ -49,7 +60,7 @@ def inspect(request: DataRequest, plot: str | None, as_json: bool) -> None:
         for member in _members(module).values():
             member.source.scan()
         if plot:
-            _plot(module, plot)
+            _plot(next(iter(_members(module).values())), plot)
     except DataError as error:
         problems = error.problems
     if as_json:
@@ -67,9 +78,9 @@ def inspect(request: DataRequest, plot: str | None, as_json: bool) -> None:
         sys.exit(1)
 
 
-def build_cache(request: DataRequest) -> None:
+def build_cache(request: DataRequest, cache_dir: Path | None) -> None:
     """Fills the cache as the first epoch would, so that a job starts at full speed."""
-    module, _ = _set_up(request)
+    module, _ = _set_up(request, cache_dir)
     for member in _members(module).values():
         member.source.fill_cache()
     for folder, cache in {member.cache.folder: member.cache for member in _members(module).values()}.items():

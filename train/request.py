@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser
-from lightning.pytorch import LightningDataModule
 
 import datamodules
 from datamodules.core.errors import reading
+from datamodules.core.lightning.base import BaseDataModule
 from datamodules.core.samples import SOURCES
 from train.shipped import data_arguments, find_config
 from train.terminal import as_message
@@ -40,7 +40,7 @@ class DataRequest:
             parser.add_argument("--config", action="config")
             flags = [option.replace("--data.init_args.", "--").replace("--data.", "--") for option in self.options]
             settings = parser.instantiate(parser.parse_args([f"--config={json.dumps(given, default=str)}", *flags]))
-            return kind(**{key: value for key, value in vars(settings).items() if key != "config"})
+            return kind(**{key: value for key, value in settings.as_dict().items() if key != "config"})
 
     def unsplit(self) -> "DataRequest":
         """The same data with all of it in train, for data that has too few groups to be split."""
@@ -80,7 +80,7 @@ def _class_of(source: str) -> type:
         found = pkgutil.resolve_name(name) if "." in name or ":" in name else getattr(datamodules, name)
     except (ImportError, AttributeError, ValueError) as error:
         found = error
-    if not (isinstance(found, type) and issubclass(found, LightningDataModule) and hasattr(found, "summary")):
+    if not (isinstance(found, type) and issubclass(found, BaseDataModule)):
         raise ValueError(
             f"SOURCE must be {', '.join(SOURCES)} or a DataModule's module.Class, not {source!r} ({found})."
         )

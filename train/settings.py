@@ -44,14 +44,14 @@ def gather_settings(stage: str, words: list[str]) -> Settings:
     joined = with_values_joined(options)
     choices = [option for option in joined if option.startswith(("--model", "--data"))]
 
-    checkpoint = None if known.ckpt_path == "null" else known.ckpt_path
+    checkpoint = "" if known.ckpt_path in (None, "null") else known.ckpt_path
     if checkpoint == "last" and not any("dirpath" in option or "trainer.logger" in option for option in joined):
         # Evaluation often changes the data's options, so there only the classes must match.
         required = [choice for choice in choices if stage == "fit" or choice.startswith(("--model=", "--data="))]
         checkpoint = newest_last(_root_folder(texts, joined), digests, required) or checkpoint
     elif checkpoint == "hpc":
         checkpoint = newest_hpc(_root_folder(texts, joined)) or checkpoint
-    left_to_lightning = checkpoint in (None, "last", "hpc", "best") or checkpoint.split(":")[0] == "registry"
+    left_to_lightning = checkpoint in ("", "last", "hpc", "best") or checkpoint.split(":")[0] == "registry"
     stored = {} if left_to_lightning else stored_settings(checkpoint)
 
     configs = [json.dumps(_inherited(stored["config"], stage, checkpoint))] if stored else []

@@ -20,7 +20,7 @@ class Strata(NamedTuple):
     numbers: np.ndarray
     """The stratum of each row if `per_row`, and otherwise of each run."""
     per_row: bool
-    count: int
+    total: int
 
 
 class Membership(NamedTuple):
@@ -73,9 +73,9 @@ class RowIndex:
         if self.strata is None:
             return None
         groups = self.for_each_row(self.group_of_run) if self.strata.per_row else self.group_of_run
-        pairs = np.sort(groups.astype(np.int64) * self.strata.count + self.strata.numbers)
+        pairs = np.sort(groups.astype(np.int64) * self.strata.total + self.strata.numbers)
         distinct = pairs[np.diff(pairs, prepend=-1) != 0]
-        return Membership(*np.divmod(distinct, self.strata.count))
+        return Membership(*np.divmod(distinct, self.strata.total))
 
     @cached_property
     def first_rows(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The guarantees as a test class, for the five sources and for your own. Needs pytest."""
+"""The guarantees as a test class, for the built-in sources and for your own. Needs pytest."""
 
 from datamodules.testing.contract import DataModuleContract
 from datamodules.testing.probes import Probe, assert_same, quiet_trainer

@@ -91,6 +91,11 @@ def checksum(batch: Any) -> float:
     return total + plain.intdigest() / 2**20
 
 
+def _row_numbers(batch: Any) -> Tensor:
+    """A batch's `index`. One that is just what a collator returned has none."""
+    return batch["index"] if isinstance(batch, Mapping) and "index" in batch else torch.empty(0, dtype=torch.int64)
+
+
 class Probe(LightningModule):
     """A deterministic model whose weights depend on every value of every batch, and on their order.
 
@@ -106,21 +111,21 @@ class Probe(LightningModule):
 
     def _note(self, stage: str, batch: Batch) -> Tensor:
         total = checksum(batch)
-        self.seen[stage].append((batch["index"].tolist(), total))
+        self.seen[stage].append((_row_numbers(batch).tolist(), total))
         return (self.weight - self.weight.new_tensor([total % 1, total % 7])).square().sum()
 
     def training_step(self, batch: Batch) -> Tensor:
         return self._note("train", batch)
 
-    def validation_step(self, batch: Batch) -> None:
+    def validation_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._note("val", batch)
 
-    def test_step(self, batch: Batch) -> None:
+    def test_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> None:
         self._note("test", batch)
 
-    def predict_step(self, batch: Batch) -> Tensor:
+    def predict_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
         self._note("predict", batch)
-        return batch["index"]
+        return _row_numbers(batch)
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)

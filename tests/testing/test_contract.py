@@ -97,7 +97,7 @@ class Broken(Numbers):
 
     def open(self, inputs):
         if self.kind is None:
-            self.hoard = np.zeros(1000)
+            self.hoard = np.zeros(10_000)
         return (self.kind or NumbersSource)(inputs, False)
 
 

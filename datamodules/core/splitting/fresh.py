@@ -171,7 +171,7 @@ def _repair(
     # A permutation over a source's own strata is pinned, and has one stratum for each group.
     if index.strata and index.membership and (rules.method == "hash" or index.strata.per_row):
         members, strata = index.membership
-        needs = np.tile(wanted, (index.strata.count, 1))
+        needs = np.tile(wanted, (index.strata.total, 1))
         for place, present in enumerate(others):
             needs[strata[present[members]], place] = False
         movable = groups[members]

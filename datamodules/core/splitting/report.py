@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from datamodules.core.errors import printable
 from datamodules.core.sides import SIDES, SPLITS
 from datamodules.core.source import Source
 from datamodules.core.splitting.fresh import shared_groups
@@ -34,7 +35,10 @@ def as_text(summary: dict[str, Any]) -> str:
         **summary["facts"],
     }
     width = max(map(len, facts)) + 2
-    return "\n".join([*table, "", *(f"{key.replace('_', ' '):{width}}{_words(value)}" for key, value in facts.items())])
+    lines = [*table, "", *(f"{key.replace('_', ' '):{width}}{_words(value)}" for key, value in facts.items())]
+    for name, member in summary.get("members", {}).items():
+        lines += ["", f"member {name}", *(f"  {line}".rstrip() for line in as_text(member).split("\n"))]
+    return "\n".join(map(printable, lines))
 
 
 def _words(value: Any, nested: bool = False) -> str:
@@ -44,4 +48,4 @@ def _words(value: Any, nested: bool = False) -> str:
         return f"({text})" if nested else text
     if isinstance(value, int | float) and not isinstance(value, bool):
         return f"{round(value, 3):,}".removesuffix(".0")
-    return str(value) if str(value).isprintable() else ascii(value)
+    return printable(value)

@@ -7,6 +7,9 @@ import numpy as np
 
 from datamodules.core.sides import NOWHERE
 
+Entry = tuple[Any, Any, int]
+"""A stratum, a group and its side."""
+
 
 def keep_at_most(
     limit: int | None, groups: Any, sides: np.ndarray, strata: Any = None, among: np.ndarray | None = None
@@ -34,16 +37,12 @@ def keep_at_most(
     for entry in candidates:
         by_stratum[entry[0]].append(entry)
 
-    kept = []
+    kept: list[Entry] = []
     for members in by_stratum.values():
         first = members[:limit]
         kept += _with_every_side(first, members) if limit >= len({side for _, _, side in members}) else first
     chosen = set(_with_every_side(kept, candidates))
     return allowed & np.array([entry in chosen for entry in entries], bool)
-
-
-Entry = tuple[Any, Any, int]
-"""A stratum, a group and its side."""
 
 
 def _with_every_side(kept: list[Entry], candidates: list[Entry]) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -74,9 +75,11 @@ def read_split_file(file: Path) -> RememberedSplit | None:
     if not file.exists():
         return None
     with reading(file, "a split file"):
-        content = json.loads(file.read_bytes())
+        content = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     if not isinstance(content, dict) or not {"version", "grouped_by"} <= content.keys():
         raise DataError(f'{file}: has no "version" and "grouped_by", so it is not a split file.')
+    if not isinstance(content["version"], int) or not isinstance(content["grouped_by"], str):
+        raise DataError(f'{file}: "version" must be a whole number, and "grouped_by" must be text.')
     if content["version"] != FILE_VERSION:
         raise DataError(
             f"{file}: has version {content['version']!r}, and this release reads version {FILE_VERSION}. "
@@ -95,6 +98,14 @@ def read_split_file(file: Path) -> RememberedSplit | None:
     if (twice := sides[first][places] != sides).any():
         raise DataError(f"{file}: lists group {keys[twice][0].item()!r} on two sides. Keep one of them.")
     return RememberedSplit(content["grouped_by"], distinct, sides[first], str(file))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON readers keep only the last of two equal keys, which would forget the groups of the first."""
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is there twice")
+    return content
 
 
 def write_split_file(file: Path, listing: RememberedSplit) -> None:

@@ -123,6 +123,8 @@ def test_any_keys_survive_both_formats(tmp_path, names):
         ("{", "cannot be read"),
         ("[]", "not a split file"),
         ('{"version": 2, "grouped_by": "group"}', "version 2"),
+        ('{"version": "1", "grouped_by": "group"}', "must be a whole number"),
+        ('{"version": 1, "grouped_by": "group", "train": [1], "train": [2]}', "'train' is there twice"),
         ('{"version": 1, "grouped_by": "scene"}', "lists groups by scene"),
         ('{"version": 1, "grouped_by": "group", "train": [1], "test": [1]}', "group 1 on two sides"),
         ('{"version": 1, "grouped_by": "group", "train": [1, "2"]}', "all integers or all strings"),
