@@ -1,6 +1,7 @@
 """From the bytes of an image file to pixels. The format is told by the content, never by the name."""
 
 import io
+import re
 from typing import IO, Any
 
 import cv2
@@ -13,6 +14,9 @@ from datamodules.media.pixels import Header, Size, checked_size, resize, turn, t
 from datamodules.media.png import PNG, decode_png
 
 JPEG, EXR = b"\xff\xd8\xff", b"\x76\x2f\x31\x01"
+_END_OF_JPEG = b"\xff\xd9"
+_HARMLESS = re.compile(r"Invalid SOS parameters|unknown JFIF|subsampling|extraneous bytes before marker 0x(?!d[0-79])")
+"""What libjpeg says of the sloppy headers that some cameras write. Extra bytes within the picture's data are damage."""
 
 
 def image_header(where: object, stream: IO[bytes]) -> Header:
@@ -60,15 +64,28 @@ def decode_colour(
 
 
 def _decode_jpeg(where: object, content: bytes, size: Size | None) -> tuple[np.ndarray, Size]:
-    """Decodes at a half, a quarter or an eighth where that is no smaller than `size`, and refuses damage."""
+    """The picture, perhaps shrunk towards `size`, and its full size. Damage is refused."""
     with reading(where, "a JPEG image; is it damaged or cut short?"):
-        height, width = checked_size(where, *simplejpeg.decode_jpeg_header(content)[:2])
-        least_height, least_width = size or (height, width)
-        # A scale that does not divide both sides would add a part of a pixel at the edge, and so move the others.
-        exact = (n for n in (8, 4, 2) if height % n == width % n == 0)
-        scale = next((n for n in exact if height // n >= least_height and width // n >= least_width), 1)
-        smaller = {"min_height": height // scale, "min_width": width // scale, "min_factor": scale} if scale > 1 else {}
-        return simplejpeg.decode_jpeg(content, "RGB", strict=True, **smaller), (height, width)
+        try:
+            return _decode_jpeg_strictly(content, size)
+        except (ValueError, KeyError) as error:  # simplejpeg has no name for a rare chroma subsampling
+            is_unusual = isinstance(error, KeyError) or _HARMLESS.search(str(error))
+            ends_in_zeros = content.endswith(bytes(64)) and not content.rstrip(b"\0").endswith(_END_OF_JPEG)
+            if not is_unusual or ends_in_zeros:
+                raise ValueError(error) from error
+    picture = _as_rgb(where, _decode_with_opencv(where, content), on_white=False)
+    return picture, picture.shape[:2]
+
+
+def _decode_jpeg_strictly(content: bytes, size: Size | None) -> tuple[np.ndarray, Size]:
+    """Decodes at a half, a quarter or an eighth where that is no smaller than `size`."""
+    height, width = checked_size("its header", *simplejpeg.decode_jpeg_header(content)[:2])
+    least_height, least_width = size or (height, width)
+    # A scale that does not divide both sides would add a part of a pixel at the edge, and so move the others.
+    exact = (n for n in (8, 4, 2) if height % n == width % n == 0)
+    scale = next((n for n in exact if height // n >= least_height and width // n >= least_width), 1)
+    smaller = {"min_height": height // scale, "min_width": width // scale, "min_factor": scale} if scale > 1 else {}
+    return simplejpeg.decode_jpeg(content, "RGB", strict=True, **smaller), (height, width)
 
 
 def _as_rgb(where: object, image: np.ndarray, on_white: bool) -> np.ndarray:
@@ -93,9 +110,11 @@ def decode_values(where: object, content: bytes) -> np.ndarray:
         return _decode_jpeg(where, content, None)[0]
     if content.startswith(PNG) and (values := decode_png(content)) is not None:
         return values
+    return _decode_exr(where, content) if content.startswith(EXR) else _decode_with_opencv(where, content)
+
+
+def _decode_with_opencv(where: object, content: bytes) -> np.ndarray:
     image_header(where, io.BytesIO(content))  # which refuses a size that cannot be allocated
-    if content.startswith(EXR):
-        return _decode_exr(where, content)
     with reading(where, "an image", cv2.error):
         image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
     if image is None:
@@ -115,6 +134,7 @@ def _openexr(where: object) -> Any:
 
 def _decode_exr(where: object, content: bytes) -> np.ndarray:
     """The channel named Z or depth, else R, G and B, else the only one."""
+    image_header(where, io.BytesIO(content))
     with reading(where, "an EXR image", RuntimeError, IndexError):
         found = _openexr(where).File(io.BytesIO(content), separate_channels=True).channels()
         channels = {name: channel.pixels for name, channel in found.items() if name != "A"}

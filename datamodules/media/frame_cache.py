@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from torch import Tensor
 
 from datamodules.core.storage.cache import LABEL_BYTES, Cache
 from datamodules.core.storage.code import file_digest
 from datamodules.core.storage.digests import digest, stamp_files
-from datamodules.core.storage.mapped import map_bytes, read_only_tensor
+from datamodules.core.storage.leases import family_of
+from datamodules.core.storage.mapped import map_bytes, marked_writable
 from datamodules.core.storage.space import BLOCK, ENTRY_OVERHEAD, room_for
 from datamodules.media.track import Blank, Track, description
 
@@ -75,16 +75,12 @@ class _File:
         self.path, self.layout, self.room = path, layout, 0
         with suppress(OSError), open(path, "rb", buffering=0) as stream:  # noqa: PTH123
             if room := layout.frames_in(os.fstat(stream.fileno()).st_size):
-                content = map_bytes(stream.fileno(), layout.size_for(room))
+                content = marked_writable(map_bytes(stream.fileno(), layout.size_for(room)))
                 self.checksums = np.ndarray(room, "<u8", content, LABEL_BYTES)
                 self.frames = np.ndarray((room, *layout.shape), layout.dtype, content, layout.frames_start)
                 self.room = room
         self.verified = bytearray(layout.count)
         self.damaged: set[int] = set()
-
-    @cached_property
-    def tensor(self) -> Tensor:
-        return read_only_tensor(self.frames)
 
     def verify(self, frame: int) -> bool:
         """Whether a frame is present. Each process checks that once."""
@@ -118,6 +114,7 @@ class FrameCache:
         self._tracks, self._shapes = tracks, shapes
         self._files: dict[int, _File] = {}
         self._paths: dict[int, str] = {}
+        self._held: set[int] = set()
         self._space = None if cache is None else cache.space()
         self._may_write = self._may_grow = self._space is not None
         self._unchecked_bytes = DISK_CHECK_BYTES
@@ -161,14 +158,14 @@ class FrameCache:
         return self._paths[track]
 
     def _open(self, track: int) -> _File:
-        is_new = track not in self._paths
         path, layout = self._path(track), _Layout(self._tracks[track], self._shapes[track])
         if not path or self._space is None:
             return _File("", layout)
         name = path.rpartition(os.sep)[2]
         versions = self._earlier_names.get(name.rpartition(".")[0], ())
         file = _File(path, layout)
-        if file.room and is_new:
+        if file.room and track not in self._held:
+            self._held.add(track)
             self._space.use(name)
         if file.room < layout.count and self._may_grow:
             with self._writing():
@@ -214,7 +211,7 @@ class FrameCache:
     # Reading
 
     def find(self, wanted: Sequence[tuple[int, int]]) -> list[np.ndarray | None]:
-        """For each pair of a track and a frame, the mapped frame, or None if it is not present."""
+        """For each pair of a track and a frame, the mapped frame, which must not be written to, or else None."""
         if self._space is None:
             return [None] * len(wanted)
         found: list[np.ndarray | None] = []
@@ -222,10 +219,6 @@ class FrameCache:
             file = self._files.get(track) or self._file(track)
             found.append(file.frames[frame] if file.verified[frame] or file.verify(frame) else None)
         return found
-
-    def views(self, wanted: Sequence[tuple[int, int]]) -> list[Tensor]:
-        """Frames that `find` has found, each as a tensor `(1, C, h, w)` on the mapping."""
-        return [self._file(track).tensor.narrow(0, frame, 1) for track, frame in wanted]
 
     def lacking(self, track: int, frames: range) -> list[int]:
         """Those of the frames that would be kept if they were decoded now."""
@@ -237,13 +230,15 @@ class FrameCache:
 
     def share(self) -> float:
         """The share of all frames that has been written. This makes no file."""
-        present = total = 0
+        if self._space is None:
+            return 0.0
+        families, present = set(map(family_of, self._space.names())), 0
         for number, track in enumerate(self._tracks):
-            if not isinstance(track, Blank):
+            if self._families[number] in families:
                 file = self._files.get(number) or _File(self._path(number), _Layout(track, self._shapes[number]))
                 present += int(np.count_nonzero(file.checksums)) if file.room else 0
-                total += track.count
-        return present / total if total else float(self._space is not None)
+        total = sum(track.count for track in self._tracks if not isinstance(track, Blank))
+        return present / total if total else 1.0
 
     # Writing
 

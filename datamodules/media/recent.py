@@ -13,19 +13,20 @@ Value = TypeVar("Value")
 class Recent(Generic[Value]):
     """Keeps the values used last, up to a total `weight` of `capacity`, and always the newest.
 
-    A forked or unpickled copy starts empty, since the threads that were making values are not copied.
+    A pickle of it is empty.
     """
 
     def __init__(self, capacity: int, weight: Callable[[Value], int]) -> None:
         self.capacity, self.weight = capacity, weight
-        self._start_empty()
-
-    def _start_empty(self) -> None:
-        self._lock = threading.Lock()
         self._values: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._total, self.has_overflowed = 0, False
+        self._adopt()
+
+    def _adopt(self) -> None:
+        """A forked process has the values, but not the threads that held the lock or were making more."""
+        self._lock = threading.Lock()
         self._pending: dict[Hashable, Future[Value]] = {}
-        self._total, self._process = 0, os.getpid()
-        self.has_overflowed = False
+        self._process = os.getpid()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return type(self), (self.capacity, self.weight)
@@ -37,7 +38,7 @@ class Recent(Generic[Value]):
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """The value for `key`. One thread makes it, and the others wait for its result or its exception."""
         if self._process != os.getpid():
-            self._start_empty()
+            self._adopt()
         with self._lock:
             if key in self._values:
                 self._values.move_to_end(key)

@@ -84,17 +84,22 @@ class FrameStore:
         """
         wanted = list(zip(np.ravel(tracks).tolist(), np.ravel(frames).tolist(), strict=True))
         found = self._cache.find(wanted)
-        if wanted and all(
-            x is not None and self._as_stored[track] for x, (track, _) in zip(found, wanted, strict=True)
-        ):
-            if not contiguous and self._frame_bytes >= LARGE_FRAME_BYTES:
-                return self._cache.views(wanted)
-            out = empty_array((len(wanted), *self.shape), self.dtype)
-            np.concatenate(found, out=out.reshape(-1, *self.shape[1:]))  # type: ignore[arg-type]
-            return [torch.from_numpy(out)]
-
+        ready = [x for x, (track, _) in zip(found, wanted, strict=True) if x is not None and self._as_stored[track]]
+        all_ready = 0 < len(ready) == len(wanted)
+        if all_ready and not contiguous and self._frame_bytes >= LARGE_FRAME_BYTES:
+            return [torch.from_numpy(stored[None]) for stored in ready]
         out = empty_array((len(wanted), *self.shape), self.dtype)
-        ranges = [] if runs is None else list(map(range, np.ravel(runs[0]).tolist(), np.ravel(runs[1]).tolist()))
+        if all_ready:
+            np.concatenate(ready, out=out.reshape(-1, *self.shape[1:]))
+        else:
+            ranges = [] if runs is None else list(map(range, np.ravel(runs[0]).tolist(), np.ravel(runs[1]).tolist()))
+            self._read_mixed(wanted, found, ranges, out)
+        return [torch.from_numpy(out)]
+
+    def _read_mixed(
+        self, wanted: list[tuple[int, int]], found: list[np.ndarray | None], ranges: list[range], out: np.ndarray
+    ) -> None:
+        """Copies the frames that the cache had into `out`, and decodes the others."""
         alone: defaultdict[int, Places] = defaultdict(dict)
         in_runs: defaultdict[tuple[int, range], Places] = defaultdict(dict)
         for place, ((track, frame), stored) in enumerate(zip(wanted, found, strict=True)):
@@ -109,7 +114,6 @@ class FrameStore:
         for track, places in alone.items():
             self._read_alone(track, places, out)
         self._read_runs(in_runs, out)
-        return [torch.from_numpy(out)]
 
     def _place(self, stored: np.ndarray, target: np.ndarray) -> None:
         """Copies a frame into a batch. Where tracks differ in size, the smaller ones are enlarged to fit in."""

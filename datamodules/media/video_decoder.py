@@ -37,7 +37,12 @@ class Decoder:
     def _set_up(self) -> None:
         self._context = self._open()
         self._context.thread_count = 1
-        self._context.options = {"err_detect": "explode"} if self.index.codec.strict else {}
+        codec, options = self.index.codec, {}
+        if codec.stops_at_faults:
+            options["err_detect"] = "explode+crccheck"
+        if codec.reorders:  # where a stream does not say how far, H.264 would otherwise drop frames until it has learnt
+            options["strict"] = "strict"
+        self._context.options = options
 
     def close(self) -> None:
         """Closes any file that is open."""

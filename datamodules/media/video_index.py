@@ -45,7 +45,9 @@ class Codec:
     extradata: bytes | None
     size: Size
     colour: tuple[tuple[str, Any], ...]
-    strict: bool
+    reorders: bool
+    """Whether any frame is decoded before one that is shown earlier."""
+    stops_at_faults: bool
     """Whether the decoder stops at every fault. H.264 finds some in any open GOP whose start it did not see."""
 
 
@@ -173,7 +175,14 @@ def _make_index(file: str, version: list[int]) -> VideoIndex:
     if (start_of > packet_of).any():
         raise DataError(f"{file}: has timestamps that jump back, so the order of its frames is unknown.")
     arrays = ticks.copy(), positions.copy(), sizes.astype(np.int32), frame_of, packet_of, start_of
-    codec = Codec(name, extradata, size, colour, strict=not (keys == _OPEN).any())
+    codec = Codec(
+        name,
+        extradata,
+        size,
+        colour,
+        reorders=bool((np.diff(ticks) < 0).any()),
+        stops_at_faults=not (keys == _OPEN).any(),
+    )
     return VideoIndex(file, version, codec, direct, seconds_per_tick, *arrays)
 
 

@@ -196,3 +196,30 @@ def test_masks(tmp_path, name, value):
     mask[5:30, 11:50] = 1
     (tmp_path / name).write_bytes(encoded(mask * value, name[1:]))
     assert np.array_equal(frames_of(MaskFiles(tmp_path, [name, None]))[..., 0], [mask, np.ones(SIZE)])
+
+
+def sloppy_scan_header(content):
+    """As some phones write it, with 0 for the last coefficient."""
+    at = content.index(b"\xff\xda") + 12
+    return content[:at] + b"\0" + content[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    "quirk",
+    [
+        sloppy_scan_header,
+        lambda x: x.replace(b"JFIF\0\1", b"JFIF\0\3"),
+        lambda x: x.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1),
+    ],
+)
+def test_a_sloppy_jpeg_header_is_no_damage(tmp_path, quirk):
+    content = encoded(picture(0), ".jpg")
+    assert np.array_equal(one(tmp_path, quirk(content)), one(tmp_path, content))
+    with pytest.raises(DataError, match=r"a\.png: "):
+        one(tmp_path, quirk(content)[:900].ljust(len(content), b"\0"))
+
+
+@pytest.mark.parametrize("options", [{"progressive": True}, {"subsampling": 1}, {"mode": "CMYK"}])
+def test_other_kinds_of_jpeg(tmp_path, options):
+    content = saved(Image.fromarray(picture(0)).convert(options.get("mode", "RGB")), "JPEG", quality=95, **options)
+    assert np.abs(one(tmp_path, content) - picture(0).astype(int)).mean() < 3

@@ -1,4 +1,5 @@
 import os
+import re
 import resource
 import shutil
 import struct
@@ -178,3 +179,27 @@ def test_open_files_and_decoders_are_bounded(tmp_path, suffix):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert (frames == played(first)[6]).all()
     assert len(video_decoder._pool._idle) <= video_decoder.MAX_IDLE_DECODERS
+
+
+def test_b_frames_in_a_stream_that_does_not_say_how_far_it_reorders(tmp_path):
+    """Cameras often leave that part of H.264's sequence parameter set out. Here it is cut from x264's."""
+    file = write_video(tmp_path / "a.mp4", options=B_FRAMES)
+    expected, content = played(file), bytearray(file.read_bytes())
+    start = content.index(b"avcC") + 12
+    length = int.from_bytes(content[start - 2 : start])
+    bits = f"{int.from_bytes(content[start : start + length]):0{8 * length}b}"
+    restriction = re.search(r"1111(000\d{4}|0000\d{5}){2}011(00101|00110)10*$", bits)
+    content[start : start + length] = int((bits[: restriction.start()] + "01").ljust(len(bits), "0"), 2).to_bytes(
+        length
+    )
+    file.write_bytes(content)
+    for frame in (1, 14, 2, 39):
+        assert np.array_equal(frames_of(Video(file), [frame])[0], expected[frame])
+    assert np.array_equal(frames_of(Video(file)), expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"colorspace": "bt709", "color_range": "pc"}])
+def test_colours_follow_the_stream_at_any_width(tmp_path, options):
+    file = write_video(tmp_path / "a.mp4", 3, options=options, size=(50, 70))
+    assert np.array_equal(frames_of(Video(file)), played(file))
+    assert np.abs(frames_of(Video(file), size=(25, 35)).mean((1, 2)) - played(file).mean((1, 2))).max() < 2

@@ -109,7 +109,7 @@ class Cache:
         its own arguments. If the cache is full or read-only, the arrays are built in memory.
 
         Args:
-            kind: A short name for the entry, of letters, digits and hyphens.
+            kind: A short name for the entry.
             files: Every file that `build` reads.
             build: Yields chunks of arrays by name. Chunks of one name are joined along their first axis.
             settings: Anything else that affects the result, such as an environment variable, as JSON.
@@ -166,9 +166,8 @@ class Cache:
 
     def _family(self, kind: str, settings: Any, code: str) -> str:
         """The start of the names of entries that differ only in the version of their files."""
-        if not re.fullmatch(r"[\w-]+", kind):
-            raise ValueError(f"kind must consist of letters, digits and hyphens, not {kind!r}.")
-        return f"{kind}-{digest(self.owner, code_digest(settings), self.code, code)}"
+        plain_kind = re.sub(r"\W+|^$", "-", kind)
+        return f"{plain_kind}-{digest(kind, self.owner, code_digest(settings), self.code, code)}"
 
     @staticmethod
     def _remove_forerunners(space: Space, family: str, name: str) -> None:

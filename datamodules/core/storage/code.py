@@ -136,13 +136,22 @@ class _Describer:
         if isinstance(value, PurePath | Enum | np.generic | np.dtype):
             return repr(value)
         if isinstance(value, set | frozenset):
-            return sorted(map(code_digest, value))
+            return sorted(digest(self._describe_apart(item, depth)) for item in value)
         if isinstance(value, tuple):  # equal tuples may or may not be one object
             return [self.describe(item, depth) for item in value]
         if id(value) in self._seen:
             return {"same as": self._seen[id(value)][0]}
         self._seen[id(value)] = len(self._seen), value
         return self._describe_object(value, depth + 1) if depth < MAX_DEPTH else type(value).__qualname__
+
+    def _describe_apart(self, value: Any, depth: int) -> Any:
+        """For the items of a set, whose order must not matter."""
+        if isinstance(value, str | int):
+            return value
+        seen, self._seen = self._seen, dict(self._seen)
+        description = self.describe(value, depth + 1)
+        self._seen = seen
+        return description
 
     def _describe_object(self, value: Any, depth: int) -> Any:
         if isinstance(value, list):

@@ -4,7 +4,6 @@ import ctypes
 import math
 import mmap
 import os
-import warnings
 import weakref
 import zipfile
 import zlib
@@ -12,6 +11,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
 from typing import IO
 
 import numpy as np
@@ -122,8 +122,13 @@ def _checked_size(where: object, shape: Sequence[int], dtype: DTypeLike, availab
 
 def read_only_tensor(array: np.ndarray) -> torch.Tensor:
     """A tensor on a mapping. Torch cannot mark it read-only, so it must never reach a user."""
-    with warnings.catch_warnings(action="ignore"):
-        return torch.from_numpy(array)
+    return torch.from_numpy(marked_writable(array))
+
+
+def marked_writable(array: np.ndarray) -> np.ndarray:
+    """A view that torch takes without a warning. Writing to it would still kill the process."""
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, base=array))
 
 
 def _check_magic(file: Path, stream: IO[bytes], magic: bytes, kind: str) -> None:

@@ -88,7 +88,8 @@ class _Copy:
             raise DataError(f"{url}: no such file or folder.")
 
     def _files_at(self, path: str) -> Iterator[RemoteFile]:
-        own = self.system.info(path) if path.strip("/") else {"type": "directory"}
+        # Over HTTP, a folder is a page of links, and only its last slash tells it from a file.
+        own = self.system.info(path) if path and not path.endswith("/") else {"type": "directory"}
         listing = {path: own} if own["type"] == "file" else self.system.find(path, detail=True)
         folders = {name.rpartition("/")[0] for name in listing}
         for name, info in listing.items():

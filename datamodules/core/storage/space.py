@@ -88,6 +88,7 @@ class Space:
     def __init__(self, folder: Path, owner: str, limit: int | None) -> None:
         self.folder, self.owner, self.limit = folder, owner, limit
         self._lease: Lease | None = None
+        self._patience: float = LOCK_SECONDS
 
     def names(self) -> list[str]:
         """The names of the entries. Whatever else lies in the folder is not ours."""
@@ -117,9 +118,10 @@ class Space:
         """Keeps other threads and processes from claiming and removing. It is held only for moments."""
         self.make_folder()
         with (self.folder / "usage.lock").open("ab") as stream:
-            deadline = time.monotonic() + LOCK_SECONDS
+            deadline = time.monotonic() + self._patience
             while not try_lock(stream.fileno()):
                 if time.monotonic() > deadline:
+                    self._patience = 0
                     raise TimeoutError(errno.ETIMEDOUT, "a stopped process holds its lock")
                 time.sleep(0.001)
             try:
@@ -160,7 +162,9 @@ class Space:
     def _most(self, count: _Count) -> int:
         disk = shutil.disk_usage(self.folder)
         available = disk.free + count.filled
-        return min(available // 2 if self.limit is None else self.limit, available - self.spare_bytes(disk.total))
+        # A little stays free for the leases of processes that come later.
+        share = available // 2 if self.limit is None else self.limit - self.limit // 512
+        return min(share, available - self.spare_bytes(disk.total))
 
     def claim(self, name: str, size: int, least: int | None = None, has: int = 0) -> int:
         """Makes room for an entry to grow from `has` to `size` bytes, and holds it. This must run under `locked`.
@@ -191,10 +195,12 @@ class Space:
             count = self._recall()
             if count is None or count.bytes > self._most(count):
                 count, entries, uses = self._count()
-                others = _unused(entries, uses)
-                own = _unused(entries, [_only_held(use) if use.owner == self.owner else use for use in uses])
-                count = self._free(count, list(dict.fromkeys(others + own)), 0)
-                self._record(count)
+                victims = _unused(entries, uses)
+                kept = sum(entry.bytes for entry in entries) - sum(entry.bytes for entry in victims)
+                if self.limit is not None and kept > self.limit:
+                    uses = [_only_held(use) if use.owner == self.owner else use for use in uses]
+                    victims = list(dict.fromkeys(victims + _unused(entries, uses)))
+                self._record(self._free(count, victims, 0))
 
     def _count(self) -> tuple[_Count, list[Entry], list[Use]]:
         uses, entries = self.uses(), self.entries()

@@ -105,7 +105,7 @@ def test_an_edit_in_a_module_that_is_imported_later_changes_the_digest(tmp_path,
 
 class Options:
     def __init__(self, value):
-        self.value, self.itself, self.lock = value, self, threading.Lock()
+        self.value, self.itself, self.lock = value, {self}, threading.Lock()
 
     def parse(self):
         return self.value
