@@ -31,16 +31,20 @@ class DataRequest:
             given: dict[str, Any] = data_arguments(self.config) if self.config else {}
             if kind.__name__ == SOURCES["decisions"]:
                 given.setdefault("tokenizer", data_arguments("decisions")["tokenizer"])
-            if len(paths) == 1:
-                given["path"] = yaml.safe_load(paths[0]) if paths[0].startswith("{") else paths[0]
-            elif paths:
-                given["path"] = paths
+            if paths:
+                given["path"] = "PATH"  # The real one is put in after parsing, because not every name is valid YAML.
             parser = ArgumentParser(prog="datamodules", exit_on_error=False)
             parser.add_class_arguments(kind, fail_untyped=False)
             parser.add_argument("--config", action="config")
             flags = [option.replace("--data.init_args.", "--").replace("--data.", "--") for option in self.options]
-            settings = parser.instantiate(parser.parse_args([f"--config={json.dumps(given, default=str)}", *flags]))
-            return kind(**{key: value for key, value in settings.as_dict().items() if key != "config"})
+            config = json.dumps(given, default=str, ensure_ascii=False)
+            arguments = parser.instantiate(parser.parse_args([f"--config={config}", *flags])).as_dict()
+            del arguments["config"]
+            if len(paths) == 1:
+                arguments["path"] = yaml.safe_load(paths[0]) if paths[0].startswith("{") else paths[0]
+            elif paths:
+                arguments["path"] = paths
+            return kind(**arguments)
 
     def unsplit(self) -> "DataRequest":
         """The same data with all of it in train, for data that has too few groups to be split."""

@@ -54,7 +54,7 @@ def gather_settings(stage: str, words: list[str]) -> Settings:
     left_to_lightning = checkpoint in ("", "last", "hpc", "best") or checkpoint.split(":")[0] == "registry"
     stored = {} if left_to_lightning else stored_settings(checkpoint)
 
-    configs = [json.dumps(_inherited(stored["config"], stage, checkpoint))] if stored else []
+    configs = [json.dumps(_inherited(stored["config"], stage, checkpoint), ensure_ascii=False)] if stored else []
     applied = stored.get("config_digests", [])
     configs += [str(file) for (file, _), content in zip(texts, digests, strict=True) if content not in applied]
     if checkpoint and not configs and not any(choice.startswith("--model") for choice in choices):

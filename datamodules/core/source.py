@@ -39,6 +39,8 @@ class Source:
     """For each run, whether its files supply a val, so that none is cut from it. By default: whether its input does."""
     usable: np.ndarray | None = None
     """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
+    predict_only: np.ndarray | None = None
+    """For each row that `select` leaves out, whether a plain path still predicts it. `select` sets it."""
     lengths: np.ndarray | None = None
     """For each row, its length. If set, training batches hold rows of similar length."""
     rows_span_groups = False

@@ -74,7 +74,7 @@ def test_untrained_weights_are_never_scored_in_place_of_a_missing_checkpoint(fai
 
 
 def test_hpc_is_the_highest_numbered_and_brings_its_settings():
-    run(["fit", "-c", "run.yaml"])
+    run(["fit", "-c", "run.yaml", f"--data.path={write(Path('🎲.txt'), range(20))}"])
     Path("elsewhere").mkdir()
     for number in (9, 10):
         shutil.copy(FIRST, f"elsewhere/hpc_ckpt_{number}.ckpt")

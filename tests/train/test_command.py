@@ -53,6 +53,11 @@ def test_inspect_shows_data_that_is_too_small_to_split_and_says_so(sample, capsy
     assert "fractions=(1, 0, 0)" in report["notes"][0]
 
 
+def test_inspect_takes_a_name_that_is_not_valid_yaml(sample, capsys):
+    Path("games: \U0001f3b2").symlink_to(sample("drop7"))
+    assert inspect(capsys, "drop7", "games: \U0001f3b2")["ok"]
+
+
 def test_inspect_lists_every_problem_up_to_a_cap(encoder_folder, fails):
     write_rows(Path("rows.jsonl"), [ROW, "[bold]", ROW | {"target": 9}])
     words = ["inspect", "decisions", "rows.jsonl", f"--tokenizer={encoder_folder}"]

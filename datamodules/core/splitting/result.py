@@ -47,5 +47,7 @@ def split_index(
         split = split_file.follow(lambda listed: make_split(index, rules, remembered, listed, allow_empty))
     for note in split.notes:
         log.warning("%s", printable(note))
-    name = f"The result of {type(index.source).__name__}.select"
-    return replace(split, selected=checked_mask(name, index.source.select(split.sides), index.row_count))
+    source, name = index.source, type(index.source).__name__
+    selected = checked_mask(f"The result of {name}.select", source.select(split.sides), index.row_count)
+    predict_only = checked_mask(f"{name}.predict_only", source.predict_only, index.row_count)
+    return replace(split, selected=selected, predict_only=predict_only)

@@ -28,6 +28,8 @@ class Split:
     """What the user should be told about how the split came about."""
     selected: np.ndarray | None = None
     """For each row, whether `Source.select` chose it."""
+    predict_only: np.ndarray | None = None
+    """For each row that was not selected, whether a plain path still predicts it."""
     _rows: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -63,19 +65,29 @@ class Split:
         selected_before = np.concatenate([[0], np.cumsum(self.selected)])
         return np.diff(selected_before[self.index.first_rows]) > 0
 
+    def _is_every_row(self, name: str) -> bool:
+        return name == "predict" and not self.index.has_given_splits
+
     def _runs(self, name: str) -> np.ndarray:
         """Which runs are in a split. Predict is every run of a plain path, else the given predict split, else test."""
         side = SPLITS.index(name)
-        if side == PREDICT and not self.index.has_given_splits:
-            return self._selected_runs
+        if self._is_every_row(name):
+            runs = self._selected_runs.copy()
+            if self.predict_only is not None:
+                runs[self.index.runs_of(np.flatnonzero(self.predict_only))] = True
+            return runs
         return self.selected_sides == (TEST if side == PREDICT and PREDICT not in self.sides else side)
 
     def rows(self, name: str) -> np.ndarray:
         """The split's row numbers, ascending, in the narrowest of int32 and int64."""
         if name not in self._rows:
             chosen = self.index.for_each_row(self._runs(name))
-            for mask in (self.index.usable, self.selected):
-                chosen = chosen if mask is None else chosen & mask
+            if self.selected is not None:
+                chosen = chosen & self.selected
+            if self.predict_only is not None and self._is_every_row(name):
+                chosen = chosen | self.predict_only
+            if self.index.usable is not None:
+                chosen = chosen & self.index.usable
             rows = np.arange(len(chosen), dtype=np.int32 if len(chosen) < 2**31 else np.int64)[chosen]
             rows.flags.writeable = False
             self._rows[name] = rows
@@ -96,8 +108,11 @@ class Split:
 
     def splits_of(self, rows: Any) -> list[str]:
         """The name of the split that each of `rows` is in, or "none" for a row that was left out."""
-        names = (*SPLITS, "none")
-        return [names[side] for side in self.sides[self.index.runs_of(np.asarray(rows, np.int64))].tolist()]
+        rows, names = np.asarray(rows, np.int64), (*SPLITS, "none")
+        sides = self.sides[self.index.runs_of(rows)]
+        if self.predict_only is not None:
+            sides = np.where(self.predict_only[rows], NOWHERE, sides)
+        return [names[side] for side in sides.tolist()]
 
     def strata_of(self, rows: Any) -> np.ndarray | None:
         """The stratum of each of `rows` as a number from 0, or None if there are no strata."""

@@ -116,7 +116,8 @@ def write_split_file(file: Path, listing: RememberedSplit) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     try:
-        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        # A file name that is not UTF-8 gives a key with a lone surrogate, which is written as its JSON escape.
+        draft.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", "utf-8", "backslashreplace")
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)

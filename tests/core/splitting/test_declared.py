@@ -86,6 +86,12 @@ def test_predict_is_every_row_of_a_plain_path_and_else_the_predict_or_test_split
     assert split(range(3), ["test", "predict"], origins=[0, 1, 1]).rows("predict").tolist() == [1, 2]
 
 
+def test_a_row_that_no_split_may_have_can_still_be_predicted():
+    result = split(range(9), select=lambda sides: np.arange(9) > 1, predict_only=np.arange(9) == 1)
+    assert result.rows("predict").tolist() == result.groups("predict").tolist() == list(range(1, 9))
+    assert (result.splits_of([1]), 1 in side_of(result)) == (["none"], False)
+
+
 def test_selection_comes_after_the_split_and_moves_nothing():
     whole = split(range(100))
     part = split(range(100), select=lambda sides: keep_at_most(5, range(100), sides))

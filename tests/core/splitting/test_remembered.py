@@ -117,6 +117,11 @@ def test_any_keys_survive_both_formats(tmp_path, names):
         assert (copy.keys.tolist(), copy.sides.tolist()) == (memory.keys.tolist(), memory.sides.tolist())
 
 
+def test_a_key_from_a_name_that_is_not_utf8_survives_the_split_file(tmp_path):
+    write_split_file(tmp_path / "split.json", RememberedSplit("name", np.array(["caf\udce9"]), np.zeros(1, np.uint8)))
+    assert read_split_file(tmp_path / "split.json").keys.tolist() == ["caf\udce9"]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
