@@ -84,8 +84,8 @@ class Cache:
     owner: str = ""
     limit: int | None = None
     """The most bytes that the folder may hold. Unset, it is a safe share of the disk."""
-    code: str = ""
-    """A digest of the user's DataModule class and of its own arguments. It is part of the key of all arrays."""
+    code: str | Callable[[], str] = ""
+    """A digest of the user's DataModule and its own arguments, or a function that makes it. It keys all arrays."""
 
     def __cache_key__(self) -> None:
         """Where results are kept does not change them."""
@@ -167,7 +167,8 @@ class Cache:
     def _family(self, kind: str, settings: Any, code: str) -> str:
         """The start of the names of entries that differ only in the version of their files."""
         plain_kind = re.sub(r"\W+|^$", "-", kind)
-        return f"{plain_kind}-{digest(kind, self.owner, code_digest(settings), self.code, code)}"
+        module_code = self.code() if callable(self.code) else self.code
+        return f"{plain_kind}-{digest(kind, self.owner, code_digest(settings), module_code, code)}"
 
     @staticmethod
     def _remove_forerunners(space: Space, family: str, name: str) -> None:

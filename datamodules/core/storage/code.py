@@ -6,7 +6,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,8 +23,8 @@ from datamodules.core.storage.digests import digest, stamp
 
 MAX_DEPTH = 60
 
-_PACKAGE = str(Path(__file__).parents[2]) + os.sep
-_INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_LIBRARY_FOLDERS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(inspect.__file__).parent}{os.sep}")
+"""Ours and Python's."""
 
 
 def code_digest(*things: Any) -> str:
@@ -63,12 +62,16 @@ def _content_digest(file: str, *version: int) -> str:
     return xxhash.xxh3_128_hexdigest(Path(file).read_bytes())
 
 
+def _is_installed(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS) or f"site-packages{os.sep}" in file or f"dist-packages{os.sep}" in file
+
+
 def _is_library(module_name: str) -> bool:
     """Whether a module is Python's, ours or an installed package's, and so not edited by the user."""
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if file is None:
         return module_name.partition(".")[0] in sys.stdlib_module_names
-    return module_name != "__main__" and file.startswith((_PACKAGE, *_INSTALLED))
+    return module_name != "__main__" and _is_installed(file)
 
 
 def _origin(module_name: str) -> list[str]:
@@ -83,7 +86,7 @@ def _imported_source(module_name: str) -> str:
     """For an import inside a function, which may not have run yet."""
     with suppress(ImportError, ValueError, AttributeError):
         top = importlib.util.find_spec(module_name.partition(".")[0])
-        if top is not None and not str(top.origin).startswith(_INSTALLED):
+        if top is not None and not _is_installed(str(top.origin)):
             return file_digest(importlib.util.find_spec(module_name).origin)  # type: ignore[union-attr]
     return ""
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from tqdm import tqdm
 
@@ -88,8 +89,9 @@ class _Copy:
             raise DataError(f"{url}: no such file or folder.")
 
     def _files_at(self, path: str) -> Iterator[RemoteFile]:
-        # Over HTTP, a folder is a page of links, and only its last slash tells it from a file.
-        own = self.system.info(path) if path and not path.endswith("/") else {"type": "directory"}
+        own = self.system.info(path) if path else {"type": "directory"}
+        if str(own.get("url", "")).endswith("/"):  # over HTTP a folder is a page of links, and its URL ends so
+            own, path = {"type": "directory"}, path.rstrip("/") + "/"
         listing = {path: own} if own["type"] == "file" else self.system.find(path, detail=True)
         folders = {name.rpartition("/")[0] for name in listing}
         for name, info in listing.items():
@@ -104,7 +106,7 @@ class _Copy:
     def local(self, path: str) -> Path:
         """Where a remote file or folder lies in the copy."""
         if "://" in path:  # HTTP keeps the whole URL as its path
-            path = path.partition("://")[2].partition("?")[0]
+            path = unquote(path.partition("://")[2].partition("?")[0])
         if ".." in path.split("/"):
             raise DataError(f"{self.url}: lists {path!r}, which would lie outside the copy.")
         return self.entry / "files" / path.lstrip("/")

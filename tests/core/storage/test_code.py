@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from datamodules import DataModule, Source
 from datamodules.core.storage.cache import Cache
 from datamodules.core.storage.code import code_digest
 
@@ -101,6 +102,35 @@ def test_an_edit_in_a_module_that_is_imported_later_changes_the_digest(tmp_path,
         (tmp_path / "later.py").write_text(source)
         digests.add(code_digest(module.parse))
     assert len(digests) == 2
+
+
+class Scaled(Source):
+    def __init__(self, module, inputs):
+        self.groups = module.cache.arrays("scaled", [inputs[0].path], module.parse, settings="given")["x"]
+
+
+class ScaledDataModule(DataModule):
+    parses = 0
+
+    def __init__(self, path, scale=1, **common):
+        super().__init__(path, **common)
+        self.scale = scale
+
+    def parse(self):
+        ScaledDataModule.parses += 1
+        yield {"x": self.scale * np.arange(1, 4)}
+
+    def open(self, inputs):
+        return Scaled(self, inputs)
+
+
+def test_a_datamodules_own_arguments_are_in_the_key_and_the_common_ones_are_not(tmp_path):
+    (tmp_path / "a.csv").touch()
+    choices = [{}, {"scale": 2}, {"batch_size": 5, "seed": 1}, {"scale": 2, "cache_limit": "1GB"}]
+    common = {"cache_dir": tmp_path / "cache", "fractions": (1, 0, 0)}
+    modules = [ScaledDataModule(tmp_path / "a.csv", **common, **options) for options in choices]
+    assert [module.groups("train").tolist() for module in modules] == [[1, 2, 3], [2, 4, 6]] * 2
+    assert ScaledDataModule.parses == 2
 
 
 class Options:

@@ -1,7 +1,10 @@
-"""URLs, against fsspec's file system in memory and against an S3 server on the loopback interface."""
+"""URLs, against fsspec's file system in memory and against servers on the loopback interface."""
 
 import os
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -129,6 +132,22 @@ def test_data_that_does_not_fit_is_refused_before_any_is_copied(bucket):
     assert not bucket.fetched
     assert bucket.read()
     assert disk_bytes(bucket.cache.folder) < 300_000
+
+
+def test_a_web_server_that_ignores_ranges(tmp_path, monkeypatch):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setattr(remote, "PIECE_BYTES", 2)
+    (tmp_path / "set/a").mkdir(parents=True)
+    (tmp_path / "set/a/x y.csv").write_text("12345")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            for name in ("set", "set/", "set/a/x%20y.csv?key=1"):
+                url = f"http://127.0.0.1:{server.server_port}/{name}"
+                (found,) = find_inputs([url], lambda path: find_files(path, [".csv"]), Cache(tmp_path / "cache"))
+                assert (found.path.name, found.path.read_text()) == ("x y.csv", "12345")
+        finally:
+            server.shutdown()
 
 
 def test_a_missing_driver_is_named(tmp_path, monkeypatch):
