@@ -3,7 +3,7 @@
 The batches of a run have the same keys over and over, so whatever follows from the keys alone is cached.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache
 from itertools import compress
 from numbers import Integral
@@ -34,10 +34,8 @@ def key_at(time: int, camera: Hashable) -> Hashable:
     return time if camera is None else (time, camera)
 
 
-@lru_cache(CACHED_LAYOUTS)
-def is_mapping(kind: type) -> bool:
-    """Cached, because asking an abstract class is slow and it is asked for every entry."""
-    return issubclass(kind, Mapping)
+# Cached, because asking an abstract class is slow and it is asked for every entry.
+is_mapping: Callable[[type], bool] = lru_cache(CACHED_LAYOUTS)(lambda kind: issubclass(kind, Mapping))
 
 
 def times_in(entry: Any) -> Times:
@@ -51,7 +49,7 @@ def times_in(entry: Any) -> Times:
 @lru_cache(CACHED_LAYOUTS)
 def _times_in_keys(keys: tuple[Hashable, ...]) -> Times:
     times = set(map(time_of, keys))
-    return () if None in times else tuple(sorted(times))  # type: ignore[type-var, arg-type]
+    return () if None in times else tuple(sorted(times))  # type: ignore[arg-type]
 
 
 def clip_times(batch: Mapping[str, Any]) -> Times:

@@ -63,10 +63,11 @@ def normalize_images(
     if isinstance(images, Tensor):
         flat = normalize_images([images.reshape(images.shape[:-3].numel(), *images.shape[-3:])], size, mean, std)
         return flat.view(*images.shape[:-3], *flat.shape[1:])
-    channels, device = images[0].shape[1], images[0].device
-    out = empty_floats((sum(map(len, images)), channels, *(size or images[0].shape[2:])), device)
-    terms = None if mean is None and std is None else _scales_and_shifts(channels, mean, std)
-    if all(block.shape[1:] == out.shape[1:] for block in images):
+    shapes, device = [tuple(block.shape) for block in images], images[0].device
+    channels, size = shapes[0][1], tuple(size or shapes[0][2:])
+    out = empty_floats((sum(shape[0] for shape in shapes), channels, *size), device)
+    terms = None if mean is None and std is None else _scales_and_shifts(channels, tuple(mean or ()), tuple(std or ()))
+    if all(shape[2:] == size for shape in shapes):
         _convert(images, out, terms)
         return out
     for block, target, _ in blocks_and_targets(images, out):
@@ -75,29 +76,21 @@ def normalize_images(
         elif len(block):
             floats = torch.empty(block.shape, dtype=torch.float32, device=device)
             _convert([block], floats, terms)
-            target.copy_(_resize(floats, *out.shape[-2:]))
+            target.copy_(_resize(floats, *size))
     return out
 
 
-def _scales_and_shifts(channels: int, mean: Sequence[float] | None, std: Sequence[float] | None) -> Terms:
+@lru_cache(32)
+def _scales_and_shifts(channels: int, mean: tuple[float, ...], std: tuple[float, ...]) -> Terms:
     """For each channel, what to multiply a stored value by, and what to add then. One pair may serve all channels."""
-    means, deviations = (np.broadcast_to(x, channels) for x in (0 if mean is None else mean, 1 if std is None else std))
+    means, deviations = (np.broadcast_to(x, channels) for x in (mean or 0, std or 1))
     return np.stack([1 / (255 * deviations), -means / deviations], 1).astype(np.float32).tolist()
 
 
 def _convert(blocks: Sequence[Tensor], out: Tensor, terms: Terms | None) -> None:
     """Fills the contiguous `out` with the blocks, each channel scaled and shifted by `terms`, or divided by 255."""
     if out.is_cpu and all(block.dtype == torch.uint8 for block in blocks):
-        planes, start = out.numpy().reshape(*out.shape[:2], out.shape[2:].numel()), 0
-        for block in blocks:
-            stored = block.contiguous().numpy()
-            target = planes[start : (start := start + len(stored))]
-            stored = stored.reshape(target.shape)
-            if terms is None:
-                width, (scale, remainder) = target.shape[-1], reciprocal(255)
-                scale_into(target.reshape(-1, width), stored.reshape(-1, width), scale, remainder=remainder)
-            for channel, (scale, shift) in enumerate(terms or ()):
-                scale_into(target[:, channel], stored[:, channel], scale, shift)
+        _convert_bytes([block.contiguous().numpy() for block in blocks], out.numpy(), terms)
         return
     for block, part, _ in blocks_and_targets(blocks, out):
         part.copy_(block)
@@ -106,6 +99,21 @@ def _convert(blocks: Sequence[Tensor], out: Tensor, terms: Terms | None) -> None
     else:
         scales, shifts = upload(terms, out.device, torch.float32).T[..., None, None]
         torch.addcmul(shifts, out, scales, out=out)
+
+
+def _convert_bytes(blocks: list[np.ndarray], out: np.ndarray, terms: Terms | None) -> None:
+    channels, pixels = out.shape[1], out.shape[2] * out.shape[3]
+    planes, end = out.reshape(len(out) * channels, pixels), 0
+    scale, remainder = reciprocal(255)
+    for block in blocks:
+        stored = block.reshape(-1, pixels)
+        target = planes[end : end + len(stored)]
+        end += len(stored)
+        if terms is None:
+            scale_into(target, stored, scale, remainder=remainder)
+        else:
+            for channel, (factor, shift) in enumerate(terms):
+                scale_into(target[channel::channels], stored[channel::channels], factor, shift)
 
 
 def _resize(images: Tensor, height: int, width: int) -> Tensor:
