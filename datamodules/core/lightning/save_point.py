@@ -60,6 +60,8 @@ class SavePoint:
     """The step number that loggers are given."""
     loaded_in: int = 0
     """The epoch in which `train_dataloader` was last called."""
+    val_loaded_in: int | None = None
+    """The same for `val_dataloader`."""
     accumulation: int | None = None
     """`accumulate_grad_batches`, if a callback has changed it."""
     stepped_schedulers: list[int] = field(default_factory=list)

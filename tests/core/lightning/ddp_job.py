@@ -33,7 +33,8 @@ class Reporter(Probe):
 
 
 def module_for(folder, world):
-    return Numbers(folder / "rows.txt", True, batch_size=GLOBAL_BATCH // world, split_file=folder / "split.json")
+    split = {"split_method": "permutation", "split_file": folder / "split.json"}
+    return Numbers(folder / "rows.txt", True, batch_size=GLOBAL_BATCH // world, **split)
 
 
 def fit(folder, strategy, devices, nodes=1, checkpoint=None):
@@ -53,7 +54,7 @@ def loop(fabric, folder):
 if __name__ == "__main__":
     folder, strategy, devices, nodes, *checkpoint = sys.argv[1:]
     if strategy == "fabric":
-        Fabric(accelerator="cpu", strategy="ddp", devices=int(devices)).launch(loop, Path(folder))
+        Fabric(accelerator="cpu", strategy="ddp_notebook", devices=int(devices)).launch(loop, Path(folder))
     else:
         fit(Path(folder), strategy, int(devices), int(nodes), *checkpoint)
     if torch.distributed.is_initialized():

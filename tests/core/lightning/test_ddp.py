@@ -42,8 +42,8 @@ def test_ddp_shares_each_batch_and_resume_on_fewer_ranks_continues_the_epoch(tmp
     assert_like(reports(tmp_path, 1), alone, done=2)
 
 
-def test_ddp_spawn_resumes_on_more_ranks_than_there_are_validation_rows(tmp_path, alone):
-    run_together([*JOB, tmp_path, "ddp_spawn", 3, 1, tmp_path / "step=2.ckpt"])
+def test_forked_ranks_resume_on_more_ranks_than_there_are_validation_rows(tmp_path, alone):
+    run_together([*JOB, tmp_path, "ddp_notebook", 3, 1, tmp_path / "step=2.ckpt"])
     assert_like(reports(tmp_path, 3), alone, done=2)
 
 

@@ -1,10 +1,17 @@
+import pickle
 import threading
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import pytorch_lightning
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader
 
 from datamodules import DataError
 from datamodules.testing import Probe, assert_same, quiet_trainer
@@ -156,3 +163,122 @@ def test_an_error_in_the_model_leaves_no_thread(make, stage):
     with pytest.raises(ZeroDivisionError):
         stream(make(num_workers=2), model=failing(), max_epochs=1, val_check_interval=2)
     assert not readers()
+
+
+def test_the_tuner_stops_at_the_size_of_the_data(make, tmp_path):
+    trainer = quiet_trainer(max_epochs=1, default_root_dir=tmp_path)
+    assert Tuner(trainer).scale_batch_size(Probe(), datamodule=make()) == 32
+
+
+def test_a_prediction_writer_gets_the_rows_of_each_batch(make):
+    class Writer(BasePredictionWriter):
+        def write_on_batch_end(self, trainer, model, prediction, batch_indices, *_):
+            assert batch_indices == prediction.tolist()
+
+        def write_on_epoch_end(self, trainer, model, predictions, batch_indices):
+            self.rows = batch_indices
+
+    quiet_trainer(callbacks=(writer := Writer("batch_and_epoch"))).predict(Probe(), make(eval_batch_size=25))
+    assert writer.rows == [[list(range(25)), list(range(25, 40))]]
+
+
+def test_deepspeeds_strategy_finds_the_batch_size(make):
+    """DeepSpeed needs a GPU, so this calls the strategy's own method on a stand-in for the strategy."""
+    model = Probe()
+    stream(make(batch_size=7), model=model, fast_dev_run=True)
+    assert DeepSpeedStrategy._auto_select_batch_size(SimpleNamespace(lightning_module=model)) == 7
+
+
+@pytest.mark.parametrize("name", ["train_dataloaders", "datamodule"])
+def test_a_trainer_of_the_other_package_is_told_the_cause(make, name):
+    class Model(pytorch_lightning.LightningModule):
+        training_step = configure_optimizers = lambda self, *_: None
+
+    trainer = pytorch_lightning.Trainer(accelerator="cpu", logger=False, enable_checkpointing=False, max_epochs=1)
+    with pytest.raises(RuntimeError, match=r"import lightning\.pytorch as pl"):
+        trainer.fit(Model(), **{name: make()})
+
+
+def test_a_subclass_with_a_stock_loader_resumes_as_in_stock_lightning(make, tmp_path):
+    class Stock(Numbers):
+        def train_dataloader(self):
+            return DataLoader(self.dataset("train"), 4)
+
+    def stock():
+        return Stock(make().path, split_method="permutation")
+
+    for first in (stock(), make()):
+        stream(first, trainer := quiet_trainer(max_epochs=1))
+        trainer.save_checkpoint(tmp_path / "end.ckpt", weights_only=False)
+        (again := quiet_trainer(max_epochs=2)).fit(model := Probe(), stock(), ckpt_path=tmp_path / "end.ckpt")
+        assert (len(model.seen["train"]), again.global_step) == (8, 16)
+
+
+def test_a_loader_of_ours_inside_another_iterable_moves_on_with_the_epochs(make):
+    class Wrapped(Numbers):
+        def train_dataloader(self):
+            loader = super().train_dataloader()
+            return type("Wrapper", (), {"__iter__": lambda _: iter(loader), "__len__": lambda _: len(loader)})()
+
+    module = Wrapped(make().path, batch_size=4, split_method="permutation")
+    assert stream(module, max_epochs=2) == stream(make(), max_epochs=2)
+
+
+def test_a_renamed_class_finds_its_split_in_a_checkpoint_of_weights_alone(make, tmp_path):
+    class Renamed(Numbers):
+        pass
+
+    saver = ModelCheckpoint(tmp_path, save_weights_only=True)
+    stream(make(), max_epochs=1, callbacks=saver, enable_checkpointing=True)
+    other = Renamed(make().path, split_seed=5)
+    quiet_trainer().test(Probe(), other, ckpt_path=saver.best_model_path, verbose=False)
+    assert sides(other) == sides(Renamed.load_from_checkpoint(saver.best_model_path, split_seed=5)) == sides(make())
+
+
+def test_a_pickle_keeps_its_split_when_data_is_added(tmp_path):
+    write(tmp_path / "a.txt", range(100))
+    module = Numbers(tmp_path, split_method="permutation")
+    before = sides(module)
+    write(tmp_path / "b.txt", range(100, 130))
+    after = sides(pickle.loads(pickle.dumps(module)))
+    assert {split: [key for key in keys if key < 100] for split, keys in after.items()} == before
+    assert sum(map(len, after.values())) == 130
+
+
+def test_a_datamodule_built_inside_anothers_constructor_records_its_own_arguments(make):
+    class Outer(Numbers):
+        def __init__(self, path, flavour, **common):
+            super().__init__(path, **common)
+            self.inner = Numbers(path, batch_size=3)
+
+    outer = Outer(make().path, "plain", batch_size=9, seed=4)
+    assert (outer.hparams.flavour, outer.hparams.batch_size, outer.hparams.seed) == ("plain", 9, 4)
+    assert (outer.inner.hparams.batch_size, outer.inner.hparams.seed) == (3, 0)
+    assert "flavour" not in outer.inner.hparams
+
+
+def test_log_takes_the_batch_size_from_the_row_numbers_without_a_warning(make):
+    class Logging(Probe):
+        def test_step(self, batch):
+            self.log("mean", batch["key"].float().mean())
+
+    module = make(batch_size=3, transform=lambda batch, context: batch | {"ragged": torch.zeros(17)})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        (result,) = quiet_trainer().test(Logging(), module, verbose=False)
+    assert result["mean"] == pytest.approx(make().groups("test").mean())
+    assert not [warning for warning in caught if "batch_size" in str(warning.message)]
+
+
+def test_two_rows_can_be_predicted_but_not_trained_on(tmp_path):
+    module = Numbers(write(tmp_path / "rows.txt", [5, 6]))
+    assert torch.cat(quiet_trainer().predict(Probe(), module)).tolist() == [0, 1]
+    with pytest.raises(DataError, match="cannot fill"):
+        stream(module, max_epochs=1)
+
+
+def test_weights_that_are_too_many_to_store_are_asked_for_again(tmp_path):
+    file, weights = write(tmp_path / "rows.txt", range(10_001)), [1.0] * 10_001
+    checkpoint = checkpoint_of(Numbers(file, sample_weights=weights), tmp_path / "a.ckpt")
+    with pytest.raises(ValueError, match="Pass sample_weights= again"):
+        Numbers.load_from_checkpoint(checkpoint)
+    assert len(Numbers.load_from_checkpoint(checkpoint, sample_weights=weights).train_dataloader()) > 200

@@ -50,6 +50,9 @@ class ResumingEpochLoop(_TrainingEpochLoop):
     """By step: those whose `on_validation_end` is due, and the generators after the validation."""
     _stopped_at: SavePoint | None
     """The place at which a limit has ended the run in mid-epoch."""
+    _resting: Sequence[int] = ()
+    """The schedulers that had stepped before a checkpoint, and must not step again."""
+    _until_batch_end: ExitStack
 
     @classmethod
     def take_over(cls, loop: Any) -> None:
@@ -139,6 +142,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
                 self._before_batches = None
         elif interval == "step" and self._generators_before_validation is not None:
             self._generators_before_validation = None
+            self.statistics.keep_what_validation_changed()
             self._validations[self.batch_progress.current.ready] = [], self._generators()
         return super().update_lr_schedulers(interval, update_plateau_schedulers)
 
@@ -158,6 +162,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             if not self._is_scheduled_validation(data_fetcher):
                 self._note_stop(self.save_point())
             self._generators_before_validation = self._generators()
+            self.statistics.watch_validation()
         return super().on_advance_end(data_fetcher)
 
     def _is_scheduled_validation(self, data_fetcher: _DataFetcher) -> bool:
@@ -215,16 +220,19 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             return replace(self._stopped_at, stepped_schedulers=list(range(len(self._scheduler_epochs))))
         point, validations = self._before_batches, dict(self._validations)
         if name == "on_validation_end":
+            self.statistics.keep_what_validation_changed()
             validations[self.batch_progress.current.ready] = list(due), self._generators()
         if point is None:
             point = self._present()
+            if name == "on_validation_end":
+                point.ranks = [replace(own, generators=self._generators()) for own in point.ranks if own]
             point.stage = "validation" if name == "on_train_batch_end" else point.stage
             epochs = zip(self._last_epochs(), self._scheduler_epochs, strict=False)
             point.stepped_schedulers = [number for number, (now, before) in enumerate(epochs) if now != before]
         else:
             point = replace(point, buffers={key: value.clone() for key, value in self.statistics.copies.items()})
         ahead = {step - point.step: done for step, done in validations.items() if step >= point.step}
-        generators = {offset: states for offset, (_, states) in ahead.items() if states is not None}
+        generators = {offset: states for offset, (_, states) in ahead.items() if offset and states is not None}
         (own,) = point.ranks
         assert own is not None
         return replace(
@@ -246,8 +254,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             with self.without_schedulers(point.stepped_schedulers):
                 if point.stage == "schedulers":
                     self._step_schedulers()
-            self._stage = "validation"
-            with self.without_schedulers(point.stepped_schedulers):
+                self._stage = "validation"
                 self.on_advance_end(data_fetcher)
         while not self.done:
             try:
@@ -264,13 +271,11 @@ class ResumingEpochLoop(_TrainingEpochLoop):
     @contextmanager
     def without_schedulers(self, numbers: Sequence[int]) -> Iterator[None]:
         """Within this, those learning-rate schedulers do not step."""
-        self._resting = set(numbers)
+        self._resting = numbers
         try:
             yield
         finally:
-            self._resting = set()
-
-    _resting: set[int] = set()  # noqa: RUF012 (replaced, never changed)
+            self._resting = ()
 
     def _update_learning_rates(self, interval: str, update_plateau_schedulers: bool) -> None:
         strategy = self.trainer.strategy
@@ -287,7 +292,9 @@ class ResumingEpochLoop(_TrainingEpochLoop):
         if generators is not None:
             generators.restore(self.trainer.strategy.root_device)
         self.trainer.validating = True
+        self.statistics.watch_validation()
         calls.call_hooks(self.trainer, "on_validation_end", due)
+        self.statistics.keep_what_validation_changed()
         self.trainer.training = True
         self._validations[self.batch_progress.current.ready] = [], generators and self._generators()
         self._skip_next_val = True

@@ -104,20 +104,19 @@ class ResumingFitLoop(_FitLoop):
         super().reset()
 
     def on_run_start(self) -> None:
-        accumulation = self.trainer.accumulate_grad_batches
+        if self.epoch_loop.loaders:
+            self._follow()
         super().on_run_start()
-        if not self.epoch_loop.loaders:
-            return
-        self._given_accumulation = accumulation
-        self.epoch_loop.statistics = RunningStatistics(self.trainer.lightning_module)
-        environment = getattr(self.trainer.strategy, "cluster_environment", None)
-        environment = environment or self.trainer._accelerator_connector.cluster_environment
-        self.epoch_loop.signals.install([signal.SIGINT, getattr(environment, "requeue_signal", None) or signal.SIGINT])
-        self.epoch_loop.begin_epoch()
-        self._following, self._in_epoch, self._end_hooks_called = True, False, False
-        self.epoch_loop.earlier_totals = {}
         if (point := self.stored) is not None:
             self._resume(point)
+
+    def _follow(self) -> None:
+        loop, environment = self.epoch_loop, self.trainer._accelerator_connector.cluster_environment
+        loop.statistics, loop.earlier_totals = RunningStatistics(self.trainer.lightning_module), {}
+        loop.signals.install([signal.SIGINT, getattr(environment, "requeue_signal", None) or signal.SIGINT])
+        loop.begin_epoch()
+        self._given_accumulation = self.trainer.accumulate_grad_batches
+        self._following, self._in_epoch, self._end_hooks_called = True, False, False
 
     # Following the loop
 
@@ -198,13 +197,15 @@ class ResumingFitLoop(_FitLoop):
             point.logged_steps = self.epoch_loop._batches_that_stepped
         batches = [loader.current_batches() for loader in self.epoch_loop.loaders]
         accumulation = self.trainer.accumulate_grad_batches
+        val_loaded_in = self.epoch_loop.val_loop._last_val_dl_reload_epoch
         return replace(
             point,
             shapes=[[each.global_size, each.steps()] for each in batches],
             loaded_in=int(self._last_train_dl_reload_epoch),
+            val_loaded_in=None if val_loaded_in < 0 else int(val_loaded_in),
             accumulation=None if accumulation == self._given_accumulation else accumulation,
             end_hooks=due if self._in_epoch and self._end_hooks_called else None,
-            metrics={key: value.detach() for key, value in logged.latest_metrics(self.trainer).items()},
+            metrics=logged.latest_metrics(self.trainer),
         )
 
     # Continuing from a place
@@ -214,10 +215,12 @@ class ResumingFitLoop(_FitLoop):
         trainer, device = self.trainer, self.trainer.strategy.root_device
         own = self._own_state(point)
         self._reload_as_in(point.loaded_in)
+        if point.val_loaded_in is not None:
+            self.epoch_loop.val_loop._last_val_dl_reload_epoch = point.val_loaded_in
         self.epoch_progress.current, self.epoch_progress.total = self.epoch_counters(point), self.epoch_counters(point)
         self.epoch_loop.set_totals(point)
         self.epoch_loop.begin_epoch()
-        logged.latest_metrics(trainer).update({key: value.to(device) for key, value in point.metrics.items()})
+        logged.restore_metrics(trainer, point.metrics)
         trainer.accumulate_grad_batches = point.accumulation or trainer.accumulate_grad_batches
         self._restore_early_stopping(point)
         if own is not None:

@@ -111,5 +111,13 @@ def add_totals(trainer: Trainer, results: _ResultCollection, earlier: Totals) ->
 
 
 def latest_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """What monitors read. `trainer.callback_metrics` is the same, but may wait for the other ranks to compute it."""
-    return trainer._logger_connector._callback_metrics
+    """What monitors would read. `trainer.callback_metrics` may wait for the other ranks to compute the same."""
+    connector = trainer._logger_connector
+    within_step = trainer.training and connector._first_loop_iter is not None
+    of_step = trainer.fit_loop.epoch_loop._results.metrics(on_step=True)["callback"] if within_step else {}
+    return {key: value.detach() for key, value in (connector._callback_metrics | of_step).items()}
+
+
+def restore_metrics(trainer: Trainer, metrics: dict[str, torch.Tensor]) -> None:
+    device = trainer.strategy.root_device
+    trainer._logger_connector._callback_metrics |= {key: value.to(device) for key, value in metrics.items()}
