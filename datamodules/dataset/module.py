@@ -37,7 +37,7 @@ class DatasetDataModule(DataModule[DatasetSource]):
 
     def __init__(
         self,
-        dataset: Dataset[Any] | dict[str, Dataset[Any]] | Any,
+        dataset: Dataset | dict[str, Dataset] | Any,  # jsonargparse cannot build a `Dataset[Any]` from YAML
         groups: PerRow | None = None,
         collate_fn: Collate = default_collate,
         *,

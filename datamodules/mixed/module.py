@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+from lightning.pytorch import LightningDataModule
 
 from datamodules.core.errors import DataError, log, one_of, printable, whole
 from datamodules.core.lightning.base import BaseDataModule
@@ -34,7 +36,7 @@ class MixedDataModule(BaseDataModule):
 
     def __init__(
         self,
-        members: dict[str, DataModule],
+        members: dict[str, LightningDataModule],
         weights: dict[str, float] | None = None,
         steps_per_epoch: int | None = None,
         *,
@@ -43,7 +45,7 @@ class MixedDataModule(BaseDataModule):
         """Checks the arguments. No data is read before `setup()`.
 
         Args:
-            members: DataModules of any kind, by name.
+            members: DataModules of this library, of any kind, by name.
             weights: The share of the steps that each member gets. In proportion to their batches if unset.
                 A member of weight 0 is only evaluated.
             steps_per_epoch: The length of an epoch. The sum of the members' batches if unset.
@@ -56,7 +58,7 @@ class MixedDataModule(BaseDataModule):
         for name, member in members.items():
             if not isinstance(name, str) or not isinstance(member, DataModule):
                 raise ValueError(f"members[{name!r}] must be a DataModule with one source, under a name as text.")
-        self.members = dict(members)
+        self.members = cast("dict[str, DataModule[Any]]", dict(members))
         self.weights = None if weights is None else _checked_weights(weights, self.members)
         self.steps_per_epoch = None if steps_per_epoch is None else whole("steps_per_epoch", steps_per_epoch, 1)
         self.on_overlap = one_of("on_overlap", on_overlap, ("error", "drop", "keep"))

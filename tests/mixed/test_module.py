@@ -89,7 +89,12 @@ def test_members_of_different_kinds_are_evaluated_one_by_one(sample):
     assert {batch["source"] for batch in mix.train_dataloader()} == {"b"}
     games, other = (next(iter(loader)) for loader in pickle.loads(pickle.dumps(mix)).val_dataloader())
     assert (games["source"], games["planes"].shape[1], other["source"]) == ("games", 18, "b")
-    predictions = quiet_trainer().predict(type("P", (Probe,), {"predict_step": lambda _, x, i, n: x["source"]})(), mix)
+
+    class Naming(Probe):
+        def predict_step(self, batch, batch_idx, dataloader_idx):
+            return batch["source"]
+
+    predictions = quiet_trainer().predict(Naming(), mix)
     assert [set(each) for each in predictions] == [{"games"}, {"b"}]
     assert mix.summary()["splits"]["val"]["rows"] == sum(len(x.indices("val")) for x in mix.members.values())
 

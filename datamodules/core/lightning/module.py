@@ -197,7 +197,7 @@ class DataModule(BaseDataModule, Generic[SourceType]):
     def cache(self) -> Cache:
         """Where a source keeps work that is done once. For your own source, its code and options are in each key."""
         ours = type(self).open.__module__.startswith("datamodules.")  # and so names its settings itself
-        code = "" if ours else code_digest(self)
+        code = "" if ours else partial(code_digest, self)
         return Cache(Path(self.cache_dir or default_folder()), self.data_name, self.cache_limit, code)
 
     def __cache_key__(self) -> tuple[dict[str, Any], dict[str, Any]]:

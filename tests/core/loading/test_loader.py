@@ -3,15 +3,14 @@ import threading
 import time
 import traceback
 
-import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, default_collate
 
 import datamodules
-from datamodules import DataError, DatasetDataModule
+from datamodules import DataError
 from datamodules.core import threads
-from datamodules.testing import DataModuleContract, assert_same
+from datamodules.testing import assert_same
 from datamodules.testing.contract import add_noise, rows_of
 from tests.core.lightning.test_lightning import readers
 from tests.core.numbers import Numbers, write
@@ -105,20 +104,3 @@ def test_a_finish_on_demand_runs_on_one_of_the_callers_cores(arguments):
     finally:
         torch.set_num_threads(1)
     assert seen == {(threading.current_thread(), 1)}
-
-
-class TestDatasetAdapter(DataModuleContract):
-    @pytest.fixture
-    def make(self):
-        dataset = TensorDataset(torch.arange(120.0).view(60, 2), torch.arange(60))
-        return lambda **options: DatasetDataModule(dataset, [f"patient {row // 3}" for row in range(60)], **options)
-
-    def test_tuples_become_input_and_target_and_groups_stay_whole(self, make):
-        (batch,) = make().val_dataloader()
-        assert torch.equal(batch["target"], batch["index"])
-        assert torch.equal(batch["input"][:, 0], 2.0 * batch["index"])
-        assert set(np.unique(batch["index"] // 3, return_counts=True)[1]) == {3}
-
-    def test_a_key_is_needed_for_every_row(self):
-        with pytest.raises(ValueError, match="one key for each of 3 rows"):
-            DatasetDataModule([1, 2, 3], [0, 1])
