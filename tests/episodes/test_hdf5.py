@@ -39,7 +39,10 @@ def test_pictures_are_upright_rgb_and_go_with_the_action_that_follows(tmp_path, 
 def test_robomimic_features_and_choices(tmp_path):
     with h5py.File(file := write_robomimic(tmp_path / "a.hdf5"), "r+") as content:
         content["data/demo_5"].attrs["ep_meta"] = json.dumps({"lang": "lift the cube"})
+        for demo in content["data"].values():
+            demo["obs/left/force"] = demo["rewards"][()]
     batch = everything(file)
+    assert torch.equal(batch["observation.left.force"], batch["next.reward"])
     assert batch["observation.state"][0].tolist() == [0] * 3 + [1] * 4 + [2] * 2
     assert (batch["observation.images.agentview_depth"] == 1.5).all()
     assert torch.equal(batch["next.reward"], batch["action"][:, 0] / 2)

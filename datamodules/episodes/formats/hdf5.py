@@ -52,11 +52,15 @@ def json_attribute(file: Path, item: h5py.HLObject, name: str) -> dict[str, Any]
     return value if isinstance(value, dict) else {}
 
 
-def datasets_in(group: h5py.Group, name: str = ".") -> dict[str, h5py.Dataset]:
-    """The arrays that lie directly in a group's member `name`, which may be absent."""
-    member = group.get(name)
-    items = member.items() if isinstance(member, h5py.Group) else ()
-    return {key: item for key, item in items if isinstance(item, h5py.Dataset) and item.shape}
+def datasets_in(group: h5py.Group, name: str = ".", levels: int = 1) -> dict[str, h5py.Dataset]:
+    """The arrays in a group's member `name`, which may be absent. Those of deeper `levels` are named `outer.inner`."""
+    member, found = group.get(name), {}
+    for key, item in member.items() if isinstance(member, h5py.Group) else ():
+        if isinstance(item, h5py.Dataset) and item.shape:
+            found[key] = item
+        elif isinstance(item, h5py.Group) and levels > 1:
+            found |= {f"{key}.{inner}": array for inner, array in datasets_in(item, levels=levels - 1).items()}
+    return found
 
 
 @dataclass
@@ -102,11 +106,14 @@ class Arrays:
 
     def add_observation(self, name: str, dataset: h5py.Dataset) -> None:
         """Adds an observation, which its shape and name show to be a camera or numbers."""
-        words = set(name.lower().split("_"))
+        words = set(re.split("[_.]", name.lower()))
         colour = dataset.dtype == np.uint8 and dataset.ndim == 4 and dataset.shape[3] != 1
         depth = "depth" in words and dataset.ndim in (3, 4)
-        encoded = bool(words & {"image", "rgb"}) and dataset.ndim == 1 and dataset.dtype.kind in "OS"
-        if colour or depth or encoded:
+        bytes_a_row = (dataset.ndim == 1 and dataset.dtype.kind in "OS") or (dataset.ndim, dataset.dtype) == (
+            2,
+            np.uint8,
+        )
+        if colour or depth or (bytes_a_row and words & {"image", "rgb"}):
             self.pictures[CAMERA_PREFIX + name] = dataset
         else:
             self.add(f"observation.{name}", dataset)
@@ -192,7 +199,7 @@ def demo_arrays(file: Path, demo: h5py.Group, lag: int = 0) -> Arrays:
             f"{arrays.place('obs')}: is missing. If this is a raw recording, robomimic's dataset_states_to_obs.py "
             "makes the observations."
         )
-    for name, dataset in datasets_in(demo, "obs").items():
+    for name, dataset in datasets_in(demo, "obs", levels=3).items():
         arrays.add_observation(name, dataset)
     for name, dataset in datasets_in(demo).items():
         if name != "actions":
