@@ -34,7 +34,7 @@ class EpisodeVideo(Video):
         last_time: float = 0,
     ) -> None:
         """`span` is the episode's seconds of a shared file, whose last episode needs a frame at `last_time`."""
-        super().__init__(Path(footage.file), episode.length, size=footage.size, depth=footage.depth is not None)
+        super().__init__(footage.file, episode.length, size=footage.size, depth=footage.depth is not None)
         self.number, self.period, self.timestamps = episode.number, 1 / episode.fps, timestamps
         self.span, self.last_episode, self.last_time = span, last_episode, last_time
 
@@ -71,4 +71,4 @@ def track_of(episode: Episode, camera: str, timestamps: np.ndarray) -> Track:
     if footage.kind == "files":
         return ImageFiles(Path(footage.file), size=footage.size, **footage.options)
     kind = {"parquet": ParquetImages, "hdf5 frames": Hdf5Frames, "hdf5 images": Hdf5Images}[footage.kind]
-    return kind(Path(footage.file), count=episode.length, size=footage.size, **footage.options)
+    return kind(footage.file, count=episode.length, size=footage.size, **footage.options)

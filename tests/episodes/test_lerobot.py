@@ -92,6 +92,14 @@ def test_versions_give_one_batch_and_a_key_survives_conversion_and_renumbering(v
         RobotDataModule({"train": v2, "val": v3}).setup()
 
 
+def test_the_same_episodes_from_two_of_lerobots_writers_have_the_same_keys(real):
+    old, new = (
+        RobotDataModule({"test": real / "robot" / name}, cameras=[]) for name in ("generated_v21", "generated_v30")
+    )
+    assert len(old.groups("test")) == 6
+    assert old.groups("test").tolist() == new.groups("test").tolist()
+
+
 ODDITIES = {
     "stale totals": lambda root: edit_info(root, total_episodes=90, total_frames=1, splits={"train": "0:90"}),
     "stale row ranges and file numbers": lambda root: edit_table(
