@@ -20,7 +20,7 @@ from datamodules.media.images import DepthFiles, MaskFiles, read_header
 from datamodules.media.pixels import Header, checked_size
 from datamodules.media.video_index import open_video, reading_video, video_header, video_index
 from datamodules.multiview.checked import CheckedScene, CheckedView, Names, Pictures, compact
-from datamodules.multiview.formats.files import as_poses
+from datamodules.multiview.formats.files import as_poses, depth_files
 from datamodules.multiview.lens import resized_K
 from datamodules.multiview.scene import Scene, StoredScene, View
 from datamodules.tensors.camera import sanitize_poses
@@ -271,7 +271,7 @@ def _check_companion(
     else:
         if (named := next((frame for frame, name in enumerate(content) if name is not None), None)) is None:
             return None
-        track = DepthFiles(folder, content) if kind == "depth" else MaskFiles(folder, content)
+        track = depth_files(folder, content) if kind == "depth" else MaskFiles(folder, content)
         track.check()
         first, file, size = named, folder / content[named], track.size
         integers = isinstance(track, DepthFiles) and track.dtype.kind == "f" and not track.is_float

@@ -10,6 +10,7 @@ import torch
 
 from datamodules import DataError, MultiViewDataModule
 from datamodules.multiview import Scene, View, pinhole
+from datamodules.multiview.formats import npz
 from tests.multiview.formats import (
     SIZE,
     as_uint8,
@@ -235,6 +236,23 @@ def test_camera_files_of_one_episode_may_differ_in_type_and_compression(tmp_path
     ]:
         write(tmp_path / f"lowdim/cam/{frame:010}.npz", extrinsics=change(SHOT.poses[frame]), intrinsics=SHOT.K)
     assert_close(clip(tmp_path), expected)
+
+
+@pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
+def test_similar_archives_are_parsed_once_and_damage_is_still_refused(tmp_path, monkeypatch, write):
+    parsed, load = [], npz.load_npz
+    monkeypatch.setattr(npz, "load_npz", lambda file, *names, **more: parsed.append(file) or load(file, *names, **more))
+    archives, file = npz.SimilarArchives(["pose"], ["absent"]), tmp_path / "a.npz"
+    for pose in SHOT.poses:
+        write(file, name="cam", pose=pose)
+        assert np.array_equal(archives.load(str(file)), [pose])
+    assert len(parsed) == 1
+    content = file.read_bytes()
+    at = content.index(b"PK\x01\x02") - 20
+    for damaged in (content[:-1], content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]):
+        file.write_bytes(damaged)
+        with pytest.raises(DataError, match=r"a.npz"):
+            archives.load(str(file))
 
 
 def test_a_release_with_only_downscaled_folders(tmp_path):

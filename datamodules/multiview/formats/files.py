@@ -12,6 +12,7 @@ import numpy as np
 from datamodules.core.errors import DataError, Problems, log, reading
 from datamodules.core.splitting.recordings import recording_key
 from datamodules.core.storage.paths import is_stray
+from datamodules.media.images import DepthFiles
 
 MAX_TEXT_BYTES = 1 << 28
 MAX_MATRIX_BYTES = 1 << 12
@@ -103,6 +104,12 @@ def as_poses(where: object, matrices: Any, count: int) -> np.ndarray:
     if poses.shape not in ((count, 4, 4), (count, 3, 4)):
         raise DataError(f"{where}: has poses of shape {poses.shape}, where ({count}, 4, 4) is needed.")
     return poses if poses.shape[1] == 4 else np.concatenate([poses, np.tile([0, 0, 0, 1], (count, 1, 1))], 1)
+
+
+def depth_files(folder: Path, names: Sequence[Any]) -> DepthFiles:
+    """The track of some depth files. A PNG can only hold integers, so none is decoded to learn its type."""
+    first = os.fspath(next(name for name in names if name is not None))
+    return DepthFiles(folder, names, dtype=np.uint16 if first.lower().endswith(".png") else None)
 
 
 def is_file(folder: Path, name: str) -> bool:

@@ -16,9 +16,10 @@ from datamodules.core.errors import DataError, log, reading
 from datamodules.core.sides import SIDES
 from datamodules.core.splitting.recordings import recording_key
 from datamodules.core.storage.paths import in_order
-from datamodules.media.images import IMAGE_SUFFIXES, DepthFiles, read_header
+from datamodules.media.images import IMAGE_SUFFIXES, read_header
 from datamodules.multiview.formats.files import (
     as_poses,
+    depth_files,
     downscaled_folders,
     is_file,
     names_in,
@@ -139,11 +140,11 @@ def _focal(frame: Frame, axis: str, extent: float) -> float | None:
     return None if angle is None else extent / 2 / math.tan(float(angle) / 2)
 
 
-def _size(frame: Frame, image: Path) -> tuple[float, float]:
+def _size(frame: Frame, folder: Path, image: str) -> tuple[float, float]:
     """The size that the frame's intrinsics are for. Where the file is silent, that is the image's own."""
     if "h" in frame and "w" in frame:
         return float(frame["h"]), float(frame["w"])
-    height, width = read_header(image).size
+    height, width = read_header(folder / image).size
     return float(frame.get("h", height)), float(frame.get("w", width))
 
 
@@ -174,7 +175,7 @@ def _lens(file: Path, frame: Frame) -> tuple[list[float], bool]:
 
 def _view(file: Path, frames: list[Frame], images: list[str], poses: np.ndarray) -> View:
     folder = file.parent
-    sizes = [_size(frame, folder / image) for frame, image in zip(frames, images, strict=True)]
+    sizes = [_size(frame, folder, image) for frame, image in zip(frames, images, strict=True)]
     K = pinhole(*np.array([_intrinsics(frame, *size) for frame, size in zip(frames, sizes, strict=True)]).T)
     distortion, fisheye = zip(*(_lens(file, frame) for frame in frames), strict=True)
     view = View(images, poses, K, distortion=distortion, fisheye=fisheye, on_white=True)
@@ -182,7 +183,7 @@ def _view(file: Path, frames: list[Frame], images: list[str], poses: np.ndarray)
         view.size = sizes
     view.masks = _companions(file, frames, "mask_path")
     view.depth = depth = _companions(file, frames, "depth_file_path", "depth_path")
-    if depth and "integer_depth_scale" in frames[0] and not DepthFiles(folder, depth).is_float:
+    if depth and "integer_depth_scale" in frames[0] and not depth_files(folder, depth).is_float:
         view.depth_unit = float(frames[0]["integer_depth_scale"])
     return view
 

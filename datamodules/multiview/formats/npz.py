@@ -1,7 +1,6 @@
 """Reads thousands of small `.npz` files, one a frame, several times faster than NumPy does."""
 
-import io
-import zipfile
+import struct
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +11,15 @@ from datamodules.core.errors import reading
 from datamodules.core.storage.mapped import load_npz
 
 SMALL_BYTES = 1 << 14
+MEMBER_START, DIRECTORY_START, DIRECTORY_END = b"PK\x03\x04", b"PK\x01\x02", b"PK\x05\x06"
+MEMBER_HEADER = struct.Struct("<8xH4xII4xHH")
+DIRECTORY_END_BYTES = 22
 
 
 class SimilarArchives:
     """Loads the same arrays from file after file.
 
-    Most of the time that NumPy takes goes into parsing each array's header. Files from one writer repeat their
+    Much of the time that NumPy takes goes into parsing each array's header. Files from one writer repeat their
     headers byte for byte, so each header is parsed once, by `load_npz`, which also handles anything unusual.
     """
 
@@ -43,15 +45,28 @@ class SimilarArchives:
         """The content of each wanted member, or nothing if the file is large or out of the ordinary."""
         with reading(file, "a file"), open(file, "rb", buffering=0) as stream:  # noqa: PTH123 (one call a frame)
             content = stream.read(SMALL_BYTES)
-        if len(content) == SMALL_BYTES:
-            return []
         try:
-            with zipfile.ZipFile(io.BytesIO(content)) as archive:
-                present = {member.filename: member for member in archive.infolist()}
-                wanted = [present[f"{name}.npy"] for name in self.names]
-                wanted += [present[f"{name}.npy"] for name in self.optional if f"{name}.npy" in present]
-                if any(member.file_size > SMALL_BYTES for member in wanted):
-                    return []
-                return [archive.read(member) for member in wanted]
-        except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, RuntimeError):
+            members = _members(content)
+            wanted = [members[f"{name}.npy"] for name in self.names]
+        except (struct.error, zlib.error, KeyError, ValueError):
             return []
+        return wanted + [members[f"{name}.npy"] for name in self.optional if f"{name}.npy" in members]
+
+
+def _members(content: bytes) -> dict[str, bytes]:
+    """The members of a small, whole zip file, each checked against its CRC. `zipfile` takes five times as long."""
+    members, at = {}, 0
+    while content.startswith(MEMBER_START, at):
+        method, crc, length, name_length, extra_length = MEMBER_HEADER.unpack_from(content, at)
+        extra = at + MEMBER_HEADER.size + name_length
+        name, start = content[extra - name_length : extra].decode(), extra + extra_length
+        if length == 0xFFFFFFFF:  # NumPy writes Zip64, which has the lengths in the extra field
+            (length,) = struct.unpack_from("<12xQ", content, extra)
+        at = min(start + length, len(content))
+        data = content[start:at]
+        members[name] = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, SMALL_BYTES) if method else data
+        if zlib.crc32(members[name]) != crc:
+            raise ValueError("a member is damaged or large")
+    if not content.startswith(DIRECTORY_START, at) or not content[-DIRECTORY_END_BYTES:].startswith(DIRECTORY_END):
+        raise ValueError("the file is cut short or large")
+    return members

@@ -9,8 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from datamodules.core.errors import DataError
 from datamodules.core.splitting.recordings import recording_key
-from datamodules.media.images import DepthFiles
-from datamodules.multiview.formats.files import is_file, read_lines, report_missing
+from datamodules.multiview.formats.files import depth_files, is_file, read_lines, report_missing
 from datamodules.multiview.scene import StoredScene, View, pinhole
 
 TOLERANCE = 0.02  # seconds
@@ -96,7 +95,7 @@ def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
         matched = [depths[place] if place >= 0 else None for place in _nearest(times, depth_times)]
         if any(matched):
             view.depth = matched
-            view.depth_unit = None if DepthFiles(folder, matched).is_float else DEPTH_UNIT
+            view.depth_unit = None if depth_files(folder, matched).is_float else DEPTH_UNIT
     return StoredScene(
         [view],
         fps=float(1 / interval) if interval else 0.0,
