@@ -1,13 +1,12 @@
 """The cameras of a scene's frames, for the pixels of the batch."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from datamodules.core.source import Batch
+from datamodules.core.source import Batch, offsets_of
 from datamodules.core.storage.digests import stamp_files
 from datamodules.media.track import Size
 from datamodules.multiview.checked import CheckedScene, CheckedView, Names, is_constant
@@ -25,44 +24,54 @@ class Calibration(NamedTuple):
     poses: np.ndarray
     pose_valid: np.ndarray
 
-    @staticmethod
-    def empty(*shape: int) -> "Calibration":
-        flags = np.empty(shape, bool)
-        return Calibration(np.empty((*shape, 3, 3), np.float32), flags, np.empty((*shape, 4, 4)), flags.copy())
+
+class CameraTable:
+    """The cameras of all scenes' frames, as (frame of any scene, view), so that a batch is one lookup.
+
+    A scene's part is filled when it is first needed, since there can be thousands. Until then it takes no memory.
+    """
+
+    def __init__(self, scenes: Sequence[CheckedScene], views: Sequence[Sequence[CheckedView]], framing: Framing) -> None:
+        self._scenes, self._views, self._framing = scenes, views, framing
+        self._first_frame = offsets_of([len(scene) for scene in scenes])
+        shape = int(self._first_frame[-1]), len(views[0])
+        K, poses = np.empty((*shape, 3, 3), np.float32), np.empty((*shape, 4, 4))
+        self._table = Calibration(K, np.empty(shape, bool), poses, np.empty(shape, bool))
+        self._unfilled = set(range(len(scenes)))
+
+    def take(self, scenes: np.ndarray, frames: np.ndarray) -> Calibration:
+        """New arrays (rows, T, views) for the chosen `frames` (rows, T) of `scenes` (rows)."""
+        for scene in self._unfilled.intersection(scenes.tolist()):
+            self.of_scene(scene)
+        places = self._first_frame[scenes, None] + frames
+        return Calibration(*(column.take(places, 0) for column in self._table))
+
+    def of_scene(self, scene: int) -> Calibration:
+        """The table's own arrays (frames, views), which must not be changed."""
+        part = Calibration(*(x[self._first_frame[scene] : self._first_frame[scene + 1]] for x in self._table))
+        if scene in self._unfilled:  # two threads may both get here, and then write the same values
+            for number, view in enumerate(self._views[scene]):
+                part.K[:, number], part.K_valid[:, number] = _intrinsics(view, self._framing)
+                part.poses[:, number], part.pose_valid[:, number] = _poses(self._scenes[scene], view)
+            self._unfilled.discard(scene)
+        return part
 
 
-class SceneCameras:
-    """The chosen views of one scene. Nothing is worked out before it is needed, since there can be thousands."""
+def _intrinsics(view: CheckedView, framing: Framing) -> tuple[np.ndarray, np.ndarray]:
+    """K for the batch's pixels and whether it is known, for each frame or once for all."""
+    distinct = slice(1 if is_constant(view.K) and is_constant(view.sizes) else None)
+    fitted = framing.intrinsics(view.K[distinct], view.sizes[distinct])
+    K, valid = sanitize_intrinsics(torch.from_numpy(fitted), framing.size)
+    return K.numpy(), valid.numpy() & view.K_known
 
-    def __init__(self, scene: CheckedScene, views: Sequence[CheckedView], framing: Framing) -> None:
-        self.scene, self._views, self._framing = scene, views, framing
 
-    @cached_property
-    def views(self) -> list[Calibration]:
-        """Each view's calibration, frame by frame."""
-        return [Calibration(*self._intrinsics(view), *self._poses(view)) for view in self._views]
-
-    def _intrinsics(self, view: CheckedView) -> tuple[np.ndarray, np.ndarray]:
-        count = len(view.K)
-        distinct = slice(1 if is_constant(view.K) and is_constant(view.sizes) else count)
-        fitted = self._framing.intrinsics(view.K[distinct], view.sizes[distinct])
-        K, valid = sanitize_intrinsics(torch.from_numpy(fitted), self._framing.size)
-        return np.broadcast_to(K.float().numpy(), (count, 3, 3)), np.broadcast_to(valid.numpy() & view.K_known, count)
-
-    def _poses(self, view: CheckedView) -> tuple[np.ndarray, np.ndarray]:
-        """Set-up may have taken the poses from its index without looking at each one's file, so that happens here."""
-        scene = self.scene
-        if scene.pose_files is not None:
-            names = Names(scene.pose_files)
-            if stamp_files(f"{scene.folder}/{name}" for name in names) != scene.pose_stamp:
-                return valid_poses(read_pose_files(scene.folder, names))
-        return view.poses, view.pose_valid
-
-    def fill(self, out: Calibration, row: int, frames: np.ndarray) -> None:
-        """Writes the chosen frames into one row of `out`, which has the leading dimensions (rows, frames, views)."""
-        for number, view in enumerate(self.views):
-            for target, values in zip(out, view, strict=True):
-                target[row, :, number] = values[frames]
+def _poses(scene: CheckedScene, view: CheckedView) -> tuple[np.ndarray, np.ndarray]:
+    """Set-up may have taken the poses from its index without looking at each one's file, so that happens here."""
+    if scene.pose_files is not None:
+        names = Names(scene.pose_files)
+        if stamp_files(f"{scene.folder}/{name}" for name in names) != scene.pose_stamp:
+            return valid_poses(read_pose_files(scene.folder, names))
+    return view.poses, view.pose_valid
 
 
 def camera_batch(clips: Calibration, references: np.ndarray, scales: np.ndarray, size: Size) -> Batch:

@@ -71,26 +71,27 @@ class ClipPlan:
         none = np.zeros(0, np.int32)
         self._frames = np.concatenate([none, *(pool.frames for pool in pools)], dtype=np.int32)
         self._first_frame = offsets_of([len(pool.frames) for pool in pools])
+        counts = [len(pool.rows) for pool in pools]
         rows = np.concatenate([none, *(pool.rows for pool in pools)], dtype=np.int64)
-        self._first_clip = offsets_of([len(pool.rows) for pool in pools])
-        self._clip_of_row = np.argsort(rows)
-        self.rows = rows[self._clip_of_row]
+        order = np.argsort(rows)
+        self.rows = rows[order]
+        self._pool_of_row = np.repeat(np.arange(len(pools)), counts)[order]
+        self._clip_of_row = order - offsets_of(counts)[self._pool_of_row]
         facts = [
             (scene, len(frames), len(rows), sampling.low, sampling.high, sampling.evaluation_clips(len(frames)))
             for scene, frames, rows, sampling in pools
         ]
         self._facts = np.array(facts, np.int64).reshape(-1, 6)
+        self._draws_strides = any(pool.sampling.high > pool.sampling.low for pool in pools)
 
     def clips(self, rows: np.ndarray, context: Context) -> Clips:
-        places = np.searchsorted(self.rows, rows, "right") - 1
-        if len(rows) and not np.array_equal(self.rows[places], rows):
+        places = self.rows.searchsorted(rows, "right") - 1
+        if (self.rows[places] != rows).any():
             raise IndexError(f"Row {np.setdiff1d(rows, self.rows)[0]} is in no split, and so has no clip.")
-        overall = self._clip_of_row[places]
-        pool = np.searchsorted(self._first_clip, overall, "right") - 1
-        clip = overall - self._first_clip[pool]
-        scene, length, count, stride, high, evaluation_count = self._facts[pool].T
+        pool, clip = self._pool_of_row[places], self._clip_of_row[places]
+        scene, length, count, stride, high, evaluation_count = self._facts.take(pool, 0).T
         steps = self.num_frames - 1
-        if context.training and (high > stride).any():
+        if context.training and self._draws_strides:
             longest = np.minimum(high, (length - 1) // steps) if steps else high
             stride = stride + (context.random_array(stream="stride") * (longest - stride + 1)).astype(np.int64)
 

@@ -17,7 +17,7 @@ from datamodules.core.splitting.recordings import digests_of
 from datamodules.core.storage.cache import Cache
 from datamodules.media.store import FrameStore
 from datamodules.media.track import Blank, Size
-from datamodules.multiview.cameras import Calibration, SceneCameras, camera_batch
+from datamodules.multiview.cameras import CameraTable, camera_batch
 from datamodules.multiview.checked import CheckedScene, CheckedView
 from datamodules.multiview.pixels import Framing, tracks_of
 from datamodules.multiview.sampling import ClipPlan, Clips, Pool, Sampling, Selector
@@ -96,8 +96,9 @@ class MultiViewSource(Source):
         self.scenes = scenes = self._long_enough(found)
         self.size, self.num_views = _common_size(scenes, options.image_size), len(scenes[0].views)
         self.lengths_of_scenes = np.array([len(item.scene) for item in scenes])
+        self._views_of_a_clip = np.tile(np.arange(self.num_views), options.num_frames)
         framing = Framing(self.size, options.fit)
-        self._cameras = [SceneCameras(item.scene, item.views, framing) for item in scenes]
+        self._cameras = CameraTable([item.scene for item in scenes], [item.views for item in scenes], framing)
         self._references = np.array([-1 if item.reference is None else item.reference for item in scenes])
         self._scene_scales = np.array([item.settings.scale_scene or 1.0 for item in scenes])
         self._fps = np.array([0 if options.selector else item.scene.fps for item in scenes], np.float32)
@@ -153,26 +154,24 @@ class MultiViewSource(Source):
         return loaded
 
     def _poses_for_selector(self, scene: int) -> np.ndarray:
-        view = self._cameras[scene].views[self.scenes[scene].reference or 0]
-        return np.where(view.pose_valid[:, None, None], view.poses, np.nan)
+        cameras, view = self._cameras.of_scene(scene), self.scenes[scene].reference or 0
+        return np.where(cameras.pose_valid[:, view, None, None], cameras.poses[:, view], np.nan)
 
     def cameras(self, scenes: np.ndarray, frames: np.ndarray) -> Batch:
         """The batch's cameras for the chosen `frames` (rows, T) of `scenes` (rows)."""
-        clips = Calibration.empty(*frames.shape, self.num_views)
-        for row, scene in enumerate(scenes.tolist()):
-            self._cameras[scene].fill(clips, row, frames[row])
+        clips = self._cameras.take(scenes, frames)
         return camera_batch(clips, self._references[scenes], self._scene_scales[scenes], self.size)
 
     def _frame_rates(self, clips: Clips) -> np.ndarray:
         """Where a clip steps over frames of another split, this is its mean rate."""
         steps = self.options.num_frames - 1
         strides = (clips.frames[:, -1] - clips.frames[:, 0]) / steps if steps else clips.strides
-        return self._fps[clips.scenes] / strides.clip(min=1).astype(np.float32)
+        return self._fps[clips.scenes] / np.maximum(strides, 1).astype(np.float32)
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
         clips = self.plan.clips(rows, context)
-        views = clips.scenes[:, None, None] * self.num_views + np.arange(self.num_views)
-        tracks, frames = (x.ravel() for x in np.broadcast_arrays(views, clips.frames[:, :, None]))
+        tracks = (clips.scenes[:, None] * self.num_views + self._views_of_a_clip).ravel()
+        frames = clips.frames.repeat(self.num_views)
         batch: Batch = {
             "rgb": self.colour.read(tracks, frames, context.will_move),
             "depth": self.depth.read(tracks, frames, context.will_move),
@@ -215,7 +214,7 @@ class MultiViewSource(Source):
                     store.scan()
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        views = [view for cameras in self._cameras for view in cameras.views]
+        cameras = [self._cameras.of_scene(scene) for scene in range(len(self.scenes))]
         return {
             "scenes": len(self.scenes),
             "scenes_too_short": self._too_short,
@@ -225,7 +224,7 @@ class MultiViewSource(Source):
             "cameras": self.num_views,
             "image_size": list(self.size),
             "has_mask": self.masks is not None,
-            "invalid_poses": sum(int((~view.pose_valid).sum()) for view in views),
-            "assumed_intrinsics": sum(int((~view.K_valid).sum()) for view in views),
+            "invalid_poses": sum(int((~scene.pose_valid).sum()) for scene in cameras),
+            "assumed_intrinsics": sum(int((~scene.K_valid).sum()) for scene in cameras),
             "frames_cached": self.colour.cached_share() == 1,
         }
