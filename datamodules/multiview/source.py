@@ -134,11 +134,14 @@ class MultiViewSource(Source):
         return kept
 
     def _index_depth(self) -> None:
-        """Clipping comes before scaling, so the two fold into one factor and one limit for each view."""
+        """Clipping comes before scaling, so the two fold into one divisor and one limit for each view.
+
+        Dividing by 1000 rounds correctly, where multiplying by a float32 thousandth would not.
+        """
         scales = np.array([item.settings.scale_depth or 1.0 for item in self.scenes]) * self._scene_scales
         units = [[item.settings.depth_unit or view.depth_unit for view in item.views] for item in self.scenes]
         limits = [[item.settings.clip_depth or math.inf] * self.num_views for item in self.scenes]
-        self._depth_units = (scales[:, None] * units).astype(np.float32).ravel()
+        self._depth_steps = (1 / (scales[:, None] * units)).astype(np.float32).ravel()
         self._depth_limits = (scales[:, None] * limits).astype(np.float32).ravel()
         self._clips_depth = bool(np.isfinite(self._depth_limits).any())
 
@@ -175,7 +178,7 @@ class MultiViewSource(Source):
         batch: Batch = {
             "rgb": self.colour.read(tracks, frames, context.will_move),
             "depth": self.depth.read(tracks, frames, context.will_move),
-            "depth_units": self._depth_units[tracks],
+            "depth_steps": self._depth_steps[tracks],
             "depth_limits": self._depth_limits[tracks],
         }
         if self.masks is not None:
@@ -189,8 +192,8 @@ class MultiViewSource(Source):
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         batch, leading = dict(batch), (len(batch["index"]), self.options.num_frames, self.num_views)
-        units, limits = batch.pop("depth_units"), batch.pop("depth_limits")
-        depth = depth_in_metres(batch["depth"], self.size, units, limits if self._clips_depth else None)
+        steps, limits = batch.pop("depth_steps"), batch.pop("depth_limits")
+        depth = depth_in_metres(batch["depth"], self.size, steps, limits if self._clips_depth else None, divide=True)
         batch["depth"] = depth.view(*leading, 1, *self.size)
         batch["rgb"] = normalize_images(batch["rgb"], self.size).view(*leading, 3, *self.size)
         if (mask := batch.get("mask")) is not None:

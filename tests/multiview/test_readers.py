@@ -58,7 +58,7 @@ def test_one_scene_gives_the_same_batch_in_every_format(tmp_path, size):
     expected = clip(write_unified(tmp_path / "unified", SHOT), image_size=size)
     if size is None:
         assert np.array_equal((255 * expected["rgb"][0, :, 0].permute(0, 2, 3, 1)).round(), SHOT.rgb)
-        assert np.allclose(expected["depth"][0, :, 0, 0], SHOT.millimetres / 1000)
+        assert np.array_equal(expected["depth"][0, :, 0, 0], np.float32(SHOT.millimetres / 1000))
         assert np.allclose(expected["cams"].Tcw[0, :, 0], SHOT.poses)
     others = [
         write_nerf(tmp_path / "nerf", SHOT),
