@@ -31,7 +31,9 @@ class CameraTable:
     A scene's part is filled when it is first needed, since there can be thousands. Until then it takes no memory.
     """
 
-    def __init__(self, scenes: Sequence[CheckedScene], views: Sequence[Sequence[CheckedView]], framing: Framing) -> None:
+    def __init__(
+        self, scenes: Sequence[CheckedScene], views: Sequence[Sequence[CheckedView]], framing: Framing
+    ) -> None:
         self._scenes, self._views, self._framing = scenes, views, framing
         self._first_frame = offsets_of([len(scene) for scene in scenes])
         shape = int(self._first_frame[-1]), len(views[0])
@@ -63,6 +65,11 @@ def _intrinsics(view: CheckedView, framing: Framing) -> tuple[np.ndarray, np.nda
     fitted = framing.intrinsics(view.K[distinct], view.sizes[distinct])
     K, valid = sanitize_intrinsics(torch.from_numpy(fitted), framing.size)
     return K.numpy(), valid.numpy() & view.K_known
+
+
+def assumed_intrinsics(view: CheckedView, framing: Framing) -> int:
+    """The number of the view's frames whose K is not known."""
+    return int(np.broadcast_to(~_intrinsics(view, framing)[1], len(view.K)).sum())
 
 
 def _poses(scene: CheckedScene, view: CheckedView) -> tuple[np.ndarray, np.ndarray]:

@@ -55,7 +55,7 @@ def _file_digest(file: str) -> str:
         return _digest(b"%d" % size, stream.read(SAMPLE_BYTES))
 
 
-def _image_keys(folder: str, view: CheckedView) -> list[str]:
+def _image_keys(folder: str, view: CheckedView, in_rig: bool) -> list[str]:
     pictures, count = view.colour, len(view.poses)
     if pictures.storage == "video":
         video = _file_digest(file := str(Path(folder, Names(pictures.content)[0])))
@@ -67,14 +67,16 @@ def _image_keys(folder: str, view: CheckedView) -> list[str]:
         names = [os.path.normpath(os.path.join(folder, x)) for x in Names(pictures.content)]  # noqa: PTH118
         digests = list(map(_file_digest, names))
 
-    # Different files with the same bytes but other poses are different views that look alike, such as of a blank wall.
+    # Different files with the same bytes are different images if their poses differ, as of a blank wall. In a rig
+    # they are in any case, since one fixed camera may see nothing move while the others do.
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for frame, digest in enumerate(digests):
         alike[digest].append(frame)
     for frames in alike.values():
-        if len({names[x] for x in frames}) > 1 and len({view.poses[x].tobytes() for x in frames}) > 1:
-            for frame in frames:
-                digests[frame] = _digest(digests[frame].encode(), view.poses[frame].astype("<f4").tobytes())
+        marks = {x: b"%d" % x if in_rig else view.poses[x].astype("<f4").tobytes() for x in frames}
+        if len({names[x] for x in frames}) > 1 and len(set(marks.values())) > 1:
+            for frame, mark in marks.items():
+                digests[frame] = _digest(digests[frame].encode(), mark)
     return [f"{name.rpartition(os.sep)[2]}#{digest}" for name, digest in zip(names, digests, strict=True)]
 
 
@@ -83,7 +85,7 @@ def frame_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
     keys: list[list[str]] = []
     for scene in scenes:
         name = scene.key.rpartition("#")[0]
-        images = zip(*(_image_keys(scene.folder, view) for view in scene.views), strict=True)
+        images = zip(*(_image_keys(scene.folder, view, len(scene.views) > 1) for view in scene.views), strict=True)
         keys += [[f"{name}/{key}" for key in own] for own in images]
     return _joined(keys)
 

@@ -45,6 +45,8 @@ class Pool(NamedTuple):
     frames: np.ndarray
     rows: np.ndarray
     sampling: Sampling
+    predict_only: bool = False
+    """Whether these are frames of a training scene that are kept from training, and so are in no split."""
 
 
 class Clips(NamedTuple):
@@ -79,7 +81,7 @@ class ClipPlan:
         self._clip_of_row = order - offsets_of(counts)[self._pool_of_row]
         facts = [
             (scene, len(frames), len(rows), sampling.low, sampling.high, sampling.evaluation_clips(len(frames)))
-            for scene, frames, rows, sampling in pools
+            for scene, frames, rows, sampling, _ in pools
         ]
         self._facts = np.array(facts, np.int64).reshape(-1, 6)
         self._draws_strides = any(pool.sampling.high > pool.sampling.low for pool in pools)

@@ -17,7 +17,7 @@ from datamodules.core.splitting.recordings import digests_of
 from datamodules.core.storage.cache import Cache
 from datamodules.media.store import FrameStore
 from datamodules.media.track import Blank, Size
-from datamodules.multiview.cameras import CameraTable, camera_batch
+from datamodules.multiview.cameras import CameraTable, assumed_intrinsics, camera_batch
 from datamodules.multiview.checked import CheckedScene, CheckedView
 from datamodules.multiview.pixels import Framing, tracks_of
 from datamodules.multiview.sampling import ClipPlan, Clips, Pool, Sampling, Selector
@@ -97,7 +97,7 @@ class MultiViewSource(Source):
         self.size, self.num_views = _common_size(scenes, options.image_size), len(scenes[0].views)
         self.lengths_of_scenes = np.array([len(item.scene) for item in scenes])
         self._views_of_a_clip = np.tile(np.arange(self.num_views), options.num_frames)
-        framing = Framing(self.size, options.fit)
+        self._framing = framing = Framing(self.size, options.fit)
         self._cameras = CameraTable([item.scene for item in scenes], [item.views for item in scenes], framing)
         self._references = np.array([-1 if item.reference is None else item.reference for item in scenes])
         self._scene_scales = np.array([item.settings.scale_scene or 1.0 for item in scenes])
@@ -153,7 +153,9 @@ class MultiViewSource(Source):
         pools = [pool for pool in self.pools(sides) if len(pool.rows)]
         self.plan = ClipPlan(pools, self.options.num_frames, self.options.selector, self._poses_for_selector)
         loaded = np.zeros(self.run_lengths.sum(), bool)
-        loaded[self.plan.rows] = True
+        self.predict_only = loaded.copy()
+        for pool in pools:
+            (self.predict_only if pool.predict_only else loaded)[pool.rows] = True
         return loaded
 
     def _poses_for_selector(self, scene: int) -> np.ndarray:
@@ -212,12 +214,15 @@ class MultiViewSource(Source):
 
     def scan(self) -> None:
         with Problems() as problems:
+            for scene in range(len(self.scenes)):
+                with problems.collect():
+                    self._cameras.of_scene(scene)
             for store in self._stores:
                 with problems.collect():
                     store.scan()
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        cameras = [self._cameras.of_scene(scene) for scene in range(len(self.scenes))]
+        views = [view for item in self.scenes for view in item.views]
         return {
             "scenes": len(self.scenes),
             "scenes_too_short": self._too_short,
@@ -227,7 +232,7 @@ class MultiViewSource(Source):
             "cameras": self.num_views,
             "image_size": list(self.size),
             "has_mask": self.masks is not None,
-            "invalid_poses": sum(int((~scene.pose_valid).sum()) for scene in cameras),
-            "assumed_intrinsics": sum(int((~scene.K_valid).sum()) for scene in cameras),
+            "invalid_poses": sum(int((~view.pose_valid).sum()) for view in views),
+            "assumed_intrinsics": sum(assumed_intrinsics(view, self._framing) for view in views),
             "frames_cached": self.colour.cached_share() == 1,
         }

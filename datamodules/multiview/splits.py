@@ -25,30 +25,37 @@ class SplitByScene(MultiViewSource):
         super().__init__(found, options, cache)
         self.groups = scene_keys([item.scene for item in self.scenes])
         self.origins = np.array([item.origin for item in self.scenes])
-        clips = [
-            max(item.sampling.training_clips(len(item.scene)), item.sampling.evaluation_clips(len(item.scene)))
-            for item in self.scenes
-        ]
+        clips = [self._rows_needed(item) for item in self.scenes]
         self.run_lengths = np.array(clips)
         self._first_row = offsets_of(clips)
 
     def shortest_scene(self, item: ChosenScene) -> int:
         return item.sampling.span
 
+    @staticmethod
+    def _rows_needed(item: ChosenScene) -> int:
+        frames, trainable = len(item.scene), int(item.scene.trainable.sum())
+        in_train = item.sampling.training_clips(trainable) + item.sampling.evaluation_clips(frames - trainable)
+        return max(in_train, item.sampling.evaluation_clips(frames))
+
     def pools(self, sides: np.ndarray) -> Iterator[Pool]:
         held_out = 0
         for number, (item, side) in enumerate(zip(self.scenes, sides.tolist(), strict=True)):
-            if side == TRAIN:
-                frames = np.flatnonzero(item.scene.trainable)
-                clips = item.sampling.training_clips(len(frames))
-                held_out += len(item.scene) - len(frames)
-            else:
-                frames = np.arange(len(item.scene))
-                clips = item.sampling.evaluation_clips(len(frames))
-            yield Pool(number, frames.astype(np.int32), self._first_row[number] + np.arange(clips), item.sampling)
+            frames, sampling = np.arange(len(item.scene), dtype=np.int32), item.sampling
+            rows = np.arange(self._first_row[number], self._first_row[number + 1])
+            if side != TRAIN:
+                yield Pool(number, frames, rows[: sampling.evaluation_clips(len(frames))], sampling)
+                continue
+            trained, others = frames[item.scene.trainable], frames[~item.scene.trainable]
+            clips = sampling.training_clips(len(trained))
+            yield Pool(number, trained, rows[:clips], sampling)
+            yield Pool(
+                number, others, rows[clips:][: sampling.evaluation_clips(len(others))], sampling, predict_only=True
+            )
+            held_out += len(others)
         if held_out:
             log.warning(
-                "%d frame(s) of training scenes are held out by the scenes' own files, and are not used. "
+                "%d frame(s) of training scenes are held out by the scenes' own files, and are not trained on. "
                 "split_by='frame' evaluates on them.",
                 held_out,
             )

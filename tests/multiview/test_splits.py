@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from datamodules import DataError, MultiViewDataModule
+from datamodules.multiview import Scene, View
 from datamodules.testing import DataModuleContract
 from tests.multiview.formats import edit_json, frames_in, shoot, write_nerf, write_scannet, write_seven_scenes
 
@@ -97,6 +98,7 @@ def test_blender_parts_are_the_split(tmp_path, has_main_file):
     module = by_frame(tmp_path)
     assert {split: poses_in(module, split) for split in parts} == parts
     assert poses_in(MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0)), "train") == parts["train"]
+    assert poses_in(MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0)), "predict") == list(range(40))
 
 
 def test_the_leak_check_is_by_image_whichever_file_lists_it(capture, tmp_path):
@@ -117,6 +119,12 @@ def test_views_that_only_look_alike_are_not_one_image(tmp_path):
     shot = shoot(9)
     shot.rgb[:] = 0
     assert frames_by_split(by_frame(write_nerf(tmp_path, shot), fractions=(1, 0, 0))) == [[*range(1, 8)], [], [0, 8]]
+
+
+def test_a_rigs_camera_that_sees_nothing_move_does_not_join_its_frames(tmp_path):
+    still = View(np.zeros_like(SHOT.rgb), SHOT.poses[[0] * 40], SHOT.K)
+    module = by_frame(tmp_path, reader=lambda path: Scene([View(SHOT.rgb, SHOT.poses, SHOT.K), still]))
+    assert frames_in(module.test_dataloader()) == [0, 8, 16, 24, 32]
 
 
 def test_a_checkpoint_keeps_trained_frames_out_of_another_holdout(capture):
@@ -153,3 +161,5 @@ def test_the_test_sequences_of_seven_scenes_are_never_trained_on(tmp_path):
     for split_by, tested in (("scene", []), ("frame", [3, 4, 5])):
         module = MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0), split_by=split_by)
         assert (module.indices("train").tolist(), module.indices("test").tolist()) == ([0, 1, 2], tested)
+    (tmp_path / "TestSplit.txt").unlink()
+    assert MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0)).indices("train").tolist() == [0, 1, 2]

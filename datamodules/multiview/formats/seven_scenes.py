@@ -62,12 +62,15 @@ def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
         view = View(images, poses, pinhole(*DEFAULT), size=SENSOR_SIZE, K_known=False)
     view.depth = [files["depth"].get(number) for number in numbers]
 
+    split = _stated_split(real.parent, int(sequence[1])) if sequence else None
+    unlisted = bool(sequence) and split is None and (real.parent / SPLIT_FILES["train"]).exists()
     name = f"{real.parent.name}/{real.name}" if sequence else real.name
     key, key_files = key_from_pose_files(name, poses, pose_files, folder, images[0])
     return StoredScene(
         [view],
         room=real.parent.name if sequence else None,
-        splits=[_stated_split(real.parent, int(sequence[1]))] * len(numbers) if sequence else None,
+        splits=[split] * len(numbers),
+        barred=[unlisted] * len(numbers),
         folder=folder,
         calibration=calibration or folder,
         key=key,
