@@ -44,7 +44,26 @@ def scene_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
     """The group of each scene. A room is known by its name, so that adding or removing a scan of it moves nothing."""
     rooms = {x.room: f"{x.room}#{_digest(b'room', os.fsencode(x.room))}" for x in scenes if x.room is not None}
     keys = [[scene.key] if scene.room is None else [rooms[scene.room], scene.key] for scene in scenes]
-    return _joined(keys, set(rooms.values()))
+    links = _links_by_image(scenes)
+    return _joined([own + links[number] for number, own in enumerate(keys)], set(rooms.values()))
+
+
+def _links_by_image(scenes: Sequence[CheckedScene]) -> list[list[str]]:
+    """For each scene whose first image lies in the folder of another's, a key for each of its image files.
+
+    Two files that list some of the same images thereby become one group, whatever their poses.
+    """
+    in_folder: defaultdict[Path, list[int]] = defaultdict(list)
+    for number, scene in enumerate(scenes):
+        if (pictures := scene.views[0].colour).storage == "files":
+            in_folder[Path(scene.folder, Names(pictures.content)[0]).parent.resolve()].append(number)
+    links: list[list[str]] = [[] for _ in scenes]
+    for folder, numbers in in_folder.items():
+        if len({scenes[number].key.rpartition("#")[2] for number in numbers}) > 1:
+            for number in numbers:
+                names = scenes[number].views[0].colour.content.tolist()
+                links[number] = [f"#{_digest(bytes(folder), name.rpartition(b'/')[2])}" for name in names]
+    return links
 
 
 def _file_digest(file: str) -> str:

@@ -24,6 +24,7 @@ class SplitByScene(MultiViewSource):
     def __init__(self, found: list[ChosenScene], options: ClipOptions, cache: Cache | None) -> None:
         super().__init__(found, options, cache)
         self.groups = scene_keys([item.scene for item in self.scenes])
+        self.former_groups = np.array([item.scene.key for item in self.scenes])
         self.origins = np.array([item.origin for item in self.scenes])
         clips = [self._rows_needed(item) for item in self.scenes]
         self.run_lengths = np.array(clips)
@@ -49,9 +50,8 @@ class SplitByScene(MultiViewSource):
             trained, others = frames[item.scene.trainable], frames[~item.scene.trainable]
             clips = sampling.training_clips(len(trained))
             yield Pool(number, trained, rows[:clips], sampling)
-            yield Pool(
-                number, others, rows[clips:][: sampling.evaluation_clips(len(others))], sampling, predict_only=True
-            )
+            spare_rows = rows[clips : clips + sampling.evaluation_clips(len(others))]
+            yield Pool(number, others, spare_rows, sampling, predict_only=True)
             held_out += len(others)
         if held_out:
             log.warning(
@@ -104,10 +104,8 @@ class SplitByFrame(MultiViewSource):
                     frames, sampling = np.flatnonzero((own == side) & item.scene.trainable), item.sampling
                     clips = sampling.training_clips(len(frames))
                 else:
-                    frames, sampling = (
-                        np.flatnonzero(own == side),
-                        replace(item.sampling, low=1, high=1, to_the_end=True),
-                    )
+                    frames = np.flatnonzero(own == side)
+                    sampling = replace(item.sampling, low=1, high=1, to_the_end=True)
                     clips = sampling.evaluation_clips(len(frames))
                 if not clips:
                     unused[side] += 1

@@ -115,6 +115,13 @@ def test_the_leak_check_is_by_image_whichever_file_lists_it(capture, tmp_path):
     assert poses_in(dropped, "train") == sorted(set(range(30)) - {4, 7})
 
 
+def test_files_that_list_the_same_images_are_one_scene(capture, tmp_path):
+    train = write_part(capture, tmp_path / "a.json", range(30), f"{capture}/")
+    inside = write_part(capture, tmp_path / "b.json", [7, 35], f"{capture}/images/../")
+    with pytest.raises(DataError, match="train and val share"):
+        MultiViewDataModule({"train": train, "val": inside}, 1).setup()
+
+
 def test_views_that_only_look_alike_are_not_one_image(tmp_path):
     shot = shoot(9)
     shot.rgb[:] = 0
