@@ -49,21 +49,24 @@ def scene_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
 
 
 def _links_by_image(scenes: Sequence[CheckedScene]) -> list[list[str]]:
-    """For each scene whose first image lies in the folder of another's, a key for each of its image files.
+    """For each scene that shares its folder with another recording, a key for each of its image files.
 
-    Two files that list some of the same images thereby become one group, whatever their poses.
+    Two files side by side that list some of the same images thereby become one group, whatever their poses.
     """
-    in_folder: defaultdict[Path, list[int]] = defaultdict(list)
+    in_folder: defaultdict[str, list[int]] = defaultdict(list)
     for number, scene in enumerate(scenes):
-        if (pictures := scene.views[0].colour).storage == "files":
-            in_folder[Path(scene.folder, Names(pictures.content)[0]).parent.resolve()].append(number)
+        if scene.views[0].colour.storage == "files":
+            in_folder[scene.folder].append(number)
     links: list[list[str]] = [[] for _ in scenes]
     for folder, numbers in in_folder.items():
-        if len({scenes[number].key.rpartition("#")[2] for number in numbers}) > 1:
+        if len({scenes[number].key for number in numbers}) > 1:
             for number in numbers:
-                names = scenes[number].views[0].colour.content.tolist()
-                links[number] = [f"#{_digest(bytes(folder), name.rpartition(b'/')[2])}" for name in names]
+                links[number] = [f"#{_digest(os.fsencode(x))}" for x in _image_files(folder, scenes[number].views[0])]
     return links
+
+
+def _image_files(folder: str, view: CheckedView) -> list[str]:
+    return [os.path.normpath(os.path.join(folder, name)) for name in Names(view.colour.content)]  # noqa: PTH118
 
 
 def _file_digest(file: str) -> str:
@@ -83,7 +86,7 @@ def _image_keys(folder: str, view: CheckedView, in_rig: bool) -> list[str]:
         names = list(map(str, range(count)))
         digests = [_digest(picture.tobytes()) for picture in pictures.content]
     else:
-        names = [os.path.normpath(os.path.join(folder, x)) for x in Names(pictures.content)]  # noqa: PTH118
+        names = _image_files(folder, view)
         digests = list(map(_file_digest, names))
 
     # Different files with the same bytes are different images if their poses differ, as of a blank wall. In a rig

@@ -24,8 +24,8 @@ from datamodules.multiview.checks import check_scene
 from datamodules.multiview.discovery import read_scene
 from datamodules.multiview.scene import Scene, StoredScene
 
-LEAST_FRAMES = 20_000
-"""Fewer frames than this are checked afresh in every set-up, which takes about a second."""
+LEAST_FRAMES = 5_000
+"""Fewer frames than this are checked afresh in every set-up, which takes a fraction of a second."""
 KIND = "scenes"
 ALIGNMENT = 8
 
