@@ -108,6 +108,20 @@ def test_a_rotation_flag_is_followed_only_where_the_calibration_is_for_the_uprig
         clip(tmp_path, num_frames=1)
 
 
+@pytest.mark.parametrize(("suffix", "notes"), [("png", 0), ("jpg", 0), ("jpg", 9000)])
+def test_each_frame_has_its_own_rotation_flag(tmp_path, suffix, notes):
+    """All three are stored as landscape, and the second is calibrated and flagged as portrait."""
+    shot, exif = shoot(3), Image.Exif()
+    exif[0x0112], exif[0x010E] = 6, "x" * notes
+    names = [f"{frame}.{suffix}" for frame in range(3)]
+    for frame, name in enumerate(names):
+        Image.fromarray(shot.rgb[frame]).save(tmp_path / name, quality=100, exif=exif if frame == 1 else b"")
+    view = View(names, shot.poses, shot.K, size=[SIZE, SIZE[::-1], SIZE])
+    seen = as_uint8(clip(tmp_path, num_frames=1, image_size=32, fit="pad", reader=lambda path: Scene([view])))
+    assert np.abs(seen[1, :, 4:28].astype(int) - np.rot90(shot.rgb[1], -1)).mean() < 5
+    assert np.abs(seen[2, 4:28].astype(int) - shot.rgb[2]).mean() < 5
+
+
 def test_a_videos_rotation_flag_is_followed_likewise(tmp_path):
     shot = shoot(1, size=(32, 48))
     writer = cv2.VideoWriter(str(tmp_path / "a.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 10, (48, 32))
