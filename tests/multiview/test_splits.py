@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -170,3 +171,16 @@ def test_the_test_sequences_of_seven_scenes_are_never_trained_on(tmp_path):
         assert (module.indices("train").tolist(), module.indices("test").tolist()) == ([0, 1, 2], tested)
     (tmp_path / "TestSplit.txt").unlink()
     assert MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0)).indices("train").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("split_by", ["scene", "frame"])
+def test_a_folder_name_that_is_not_utf8_keeps_its_side_in_a_split_file(tmp_path, split_by):
+    for scene in range(3):
+        write_nerf(tmp_path / "data" / os.fsdecode(b"caf\xe9%d" % scene), shoot(3, scene))
+    first, later = (
+        MultiViewDataModule(
+            tmp_path / "data", 1, split_by=split_by, split_file=tmp_path / "split.json", split_seed=seed
+        )
+        for seed in (0, 1)
+    )
+    assert np.array_equal(first.groups("val"), later.groups("val"))
