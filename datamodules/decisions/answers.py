@@ -10,10 +10,10 @@ from typing import Any
 
 from datamodules.decisions.questions import NOUL, SCORE, Question
 from datamodules.decisions.states import normal_text
-from datamodules.decisions.values import as_text, is_absent, is_number, show
+from datamodules.decisions.values import as_text, is_absent, is_number, show, without_nulls
 
 _TRUTH = {"false": 0, "no": 0, "0": 0, "0.0": 0, "true": 1, "yes": 1, "1": 1, "1.0": 1}
-_NUMBER = re.compile(r"\s*[+-]?\d{1,18}(\.\d*)?\s*")
+_NUMBER = re.compile(r"\s*[+-]?(\d{1,18}(\.\d*)?|\.\d+)(e-\d+)?\s*")
 
 
 @lru_cache(4096)
@@ -134,11 +134,11 @@ def _distribution(probabilities: Any, question: Question) -> list[float]:
     keys = question.keys
     if isinstance(probabilities, list) and len(probabilities) == len(keys):
         probabilities = dict(zip(keys, probabilities, strict=True))
-    if not isinstance(probabilities, dict) or not all(
-        p is None or (is_number(p) and p >= 0) for p in probabilities.values()
-    ):
+    given: dict[str, Any] = {}
+    if isinstance(probabilities, dict):
+        given = {name: _number(value) for name, value in without_nulls(probabilities).items()}
+    if not given or not all(probability is not None and probability >= 0 for probability in given.values()):
         raise ValueError(f'"probabilities" must give options numbers of at least 0, not {show(probabilities)}.')
-    given = {name: probability for name, probability in probabilities.items() if probability is not None}
     weights = [0.0] * len(keys)
     for name, probability in given.items():
         weights[_place(name, question)] += probability

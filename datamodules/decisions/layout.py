@@ -163,7 +163,10 @@ class Serializer:
             longer = range(self.head_length + 1, min(length + 1, self.model_limit - FRAME_TOKENS))
             length = next((x for x in longer if self._head_fits(options, head, x)), length)
         if length + FRAME_TOKENS >= self.model_limit:
-            return f"They need head_length={length}, and so a model that takes more than {self.model_limit} tokens."
+            return (
+                f"They need head_length={length}, and so a model that takes more than {self.model_limit} tokens. "
+                "Or shorten them: the options argument can be a dict from each target to a shorter text."
+            )
         least = min(self.model_limit, length + FRAME_TOKENS + USEFUL_STATE_TOKENS)
         return f"Pass head_length={length}{f' and a max_length of {least} or more' * (self.max_length < least)}."
 

@@ -117,7 +117,7 @@ class RecordParser:
 
     def _serialized(self, fields: dict[str, Any]) -> str:
         if "state" not in fields:
-            raise ValueError(missing_state(self.column("state"), list(fields)))
+            raise ValueError(missing_state(self.column("state"), [name for name in fields if name not in self.columns]))
         if not isinstance(state := fields["state"], dict | list):
             raise ValueError(f'"state" must be text, an object or a list, not {show(state)}.')
         try:

@@ -75,13 +75,13 @@ def is_number(value: Any) -> bool:
 
 
 def is_absent(value: Any) -> bool:
-    """Whether this is how a table says "nothing": null, NaN, blank text, or an object of nothing else."""
+    """Whether this is how a table says "nothing": null, NaN, blank text, or an object that holds only nulls."""
     if value is None:
         return True
     if isinstance(value, str):
         return not value or value.isspace()
     if isinstance(value, dict):
-        return all(map(is_absent, value.values()))
+        return all(not isinstance(member, float) and is_absent(member) for member in value.values())
     return isinstance(value, float) and math.isnan(value)
 
 

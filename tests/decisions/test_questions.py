@@ -93,6 +93,7 @@ def test_fields_may_be_json_strings():
         (NOUL, {"true": 0.1}, [0.9, 0.1]),
         (NOUL, {"false": 0.25, "true": None}, [0.25, 0.75]),
         (NOUL, {"Yes": 0}, [1, 0]),
+        (NOUL, {"true": "0.25"}, [0.75, 0.25]),
         ({"criteria": ["yes", "no"]}, {"yes": 0.25}, [0.25, 0.75]),
         (CHOICE, {"a": 0.25}, [1, 0]),
         (NOUL, {"true": None, "false": None}, None),
@@ -145,6 +146,7 @@ def test_laya_shows_structured_instructions_bare_keys_labels_and_a_given_order_a
         (NOUL, {"expected": 0.5}, "not one of"),
         (SCORE, {"expected": True}, "not one of"),
         (NOUL, {"gold": {"probabilities": {"true": 80}}}, "at most 1"),
+        (NOUL, {"gold": {"probabilities": {"true": float("nan")}}}, "at least 0"),
         (NOUL, {"gold": {"true": 0.8}}, '"probabilities" or "label"'),
     ],
 )

@@ -66,6 +66,7 @@ FILES = {
     "a.JSONL.bz2": bz2.compress(LINES.encode()),
     "lines.json": LINES,
     "array.json": json.dumps(TABLE),
+    "array.jsonl": json.dumps(TABLE, indent=1),
     "indented.json": "\ufeff" + json.dumps(TABLE, indent=2).replace("\n", "\r\n"),
     "a.csv": as_csv(),
     "a.csv.gz": gzip.compress(as_csv().encode()),

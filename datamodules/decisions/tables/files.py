@@ -1,6 +1,7 @@
 """Which files of a folder are data, and which reader takes each."""
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from datamodules.core.storage.paths import search
 from datamodules.decisions.records import RecordParser
 from datamodules.decisions.tables.arrow import Parquet
 from datamodules.decisions.tables.base import Table
-from datamodules.decisions.tables.text import COMPRESSIONS, Delimited, JsonLines, JsonValues, first_line, format_suffix
+from datamodules.decisions.tables.text import COMPRESSIONS, Delimited, JsonLines, JsonValues, beginning, format_suffix
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".json", ".csv", ".tsv")
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -20,6 +21,8 @@ UNREAD_SUFFIXES = (
 """Files that are likely to be data, and so are refused rather than passed over."""
 SUFFIXES = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, *COMPRESSIONS, *UNREAD_SUFFIXES)
 METADATA_BYTES = 1 << 24
+_ARRAY_OF_RECORDS = re.compile(r"\[\s*\{")
+_JSON_VALUES = re.compile(r"\[|\{ *\n")
 _FORMATS = "JSONL, JSON, CSV, TSV or Parquet"
 
 
@@ -47,7 +50,7 @@ def _is_metadata(file: Path, state_column: str) -> bool:
     if file.suffix.lower() != ".json":
         return False
     with suppress(OSError, ValueError, RecursionError):
-        if file.stat().st_size <= METADATA_BYTES and first_line(file).startswith("{"):
+        if file.stat().st_size <= METADATA_BYTES and beginning(file).startswith("{"):
             content = json.loads(text := file.read_text("utf-8-sig"))
             holds_objects = any(isinstance(x, list) and x and isinstance(x[0], dict) for x in content.values())
             if not holds_objects and not any(f'"{name}":' in text for name in (state_column, "state")):
@@ -57,13 +60,13 @@ def _is_metadata(file: Path, state_column: str) -> bool:
 
 
 def table_of(file: Path, parser: RecordParser, group_by: str | None) -> Table:
-    """The suffix decides. A `.json` file may be JSONL too, and a file of any unknown suffix is taken for JSONL."""
+    """The suffix decides, but JSON and JSONL go by either's name, and a file of unknown suffix is taken for those."""
     suffix = format_suffix(file)
     reader: type[Table] = JsonLines
     if suffix in PARQUET_SUFFIXES:
         reader = Parquet
     elif suffix in (".csv", ".tsv"):
         reader = Delimited
-    elif suffix == ".json" and ((line := first_line(file)).startswith("[") or line == "{"):
+    elif (_JSON_VALUES if suffix == ".json" else _ARRAY_OF_RECORDS).match(beginning(file)):
         reader = JsonValues
     return reader(file, parser, group_by)

@@ -233,7 +233,7 @@ def _check_width(cells: list[str], least: int, most: int, delimiter: str) -> Non
         )
 
 
-def first_line(file: Path) -> str:
-    """The start of the first line that is not blank."""
+def beginning(file: Path) -> str:
+    """The start of the text, after any whitespace."""
     with _opened(file) as (stream, _):
-        return stream.read(BUFFER_CHARACTERS).lstrip().partition("\n")[0].rstrip()
+        return stream.read(4096).lstrip()
