@@ -1,5 +1,6 @@
 """Scores the options of a question. Run as `python -m train.decisions fit --data.path PATH`."""
 
+import os
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -16,8 +17,6 @@ from train.base import ReferenceModel, Values
 from train.calibration import CalibrateLastWeights, TemperatureFit, evaluating
 from train.command import script
 from train.decision_scores import DecisionScores
-
-ENCODER_KEY = "record_encoder"
 
 
 def _targets(batch: Batch) -> Tensor:
@@ -190,33 +189,39 @@ class DecisionsModel(ReferenceModel):
             For a flat record, a dict with its kept fields, `question`, `type`, `answer`, `probabilities` and
             `truncated`. For a record with `questions`, such a dict under each question's name. For many, a list.
         """
-        if (encoder := self._known_encoder()) is None:
+        if self.record_encoder is None:
             raise ValueError("The model has no encoder of records. Fit it on a DataModule, or set record_encoder.")
 
         def probabilities(batch: Batch) -> Tensor:
             return self.probabilities({key: value.to(self.device) for key, value in batch.items()})
 
         with evaluating(self):
-            return answer_records(encoder, records, probabilities, batch_size)
+            return answer_records(self.record_encoder, records, probabilities, batch_size)
 
-    def _known_encoder(self) -> Encoder | None:
-        if self.record_encoder is None and self._decisions is not None:  # a spawned fit ran in other processes
-            self.record_encoder = self._decisions.encoder
-        return self.record_encoder
+    # What is stored beside the weights
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if (encoder := self._known_encoder()) is not None:
-            checkpoint[ENCODER_KEY] = encoder.state
+    def get_extra_state(self) -> Tensor:
+        """The encoder's name and the `record_encoder`. In the state dict, they also come back from a spawned fit."""
+        return _packed(self.hparams["encoder"], self.record_encoder)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        name, _, records = state.cpu().numpy().tobytes().partition(b"\0")
+        if name and self.hparams["encoder"] is None:
+            self._build(os.fsdecode(name))
+        resuming = self._decisions is not None and self.trainer.state.fn == "fit"
+        if records and not resuming:  # a resumed fit goes on with its own settings
+            self.record_encoder = Encoder.from_state(records)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if "state_dict" in checkpoint:  # version 1 had no temperature
-            checkpoint["state_dict"].setdefault("calibration_temperature", torch.ones(()))
-        if self._decisions is not None and self.trainer.state.fn == "fit":
-            return  # training goes on with this run's encoder
-        if ENCODER_KEY in checkpoint:
-            self.record_encoder = Encoder.from_state(checkpoint[ENCODER_KEY])
-        elif encoder := _encoder_of_version_1(checkpoint.get("datamodule_hyper_parameters", {})):
-            self.record_encoder = encoder
+        """Version 1 had no temperature, and only the DataModule's arguments to tell how records were encoded."""
+        if (weights := checkpoint.get("state_dict")) is not None and "calibration_temperature" not in weights:
+            encoder = _encoder_of_version_1(checkpoint.get("datamodule_hyper_parameters", {}))
+            weights.update(calibration_temperature=torch.ones(()), _extra_state=_packed(None, encoder))
+
+
+def _packed(name: str | None, encoder: Encoder | None) -> Tensor:
+    content = os.fsencode(name or "") + b"\0" + (encoder.state if encoder else b"")
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
 def _encoder_of_version_1(arguments: dict[str, Any]) -> Encoder | None:

@@ -1,5 +1,6 @@
 """A tokenizer, the budgets and the way that records are read: all that decides the ids of a row."""
 
+import json
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -126,24 +125,28 @@ class Encoder:
         return budgets | self.parser.settings
 
     @cached_property
-    def state(self) -> dict[str, Any]:
-        """The whole encoder, tokenizer included, in a form that a checkpoint can hold."""
-        definition = zlib.compress(self.serializer.tokenize.backend.to_str().encode(), 1)
-        return {
-            "tokenizer": torch.tensor(np.frombuffer(definition, np.uint8)),
+    def state(self) -> bytes:
+        """The whole encoder, tokenizer included, as compressed JSON for a checkpoint."""
+        content = {
+            "tokenizer": self.serializer.tokenize.backend.to_str(),
             "special_tokens": {role: getattr(self.tokenizer, role) for role in _ROLES},
             "model_limit": int(self._model_limit),
             "settings": self.settings,
         }
+        return zlib.compress(json.dumps(content).encode(), 1)
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> Self:
+    def from_state(cls, state: bytes) -> Self:
         """The encoder whose `state` this is. It needs no file and no network."""
-        backend = Tokenizer.from_buffer(zlib.decompress(state["tokenizer"].cpu().numpy().tobytes()))
+        content = json.loads(zlib.decompress(state))
         tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=backend, model_max_length=state["model_limit"], **state["special_tokens"]
+            tokenizer_object=Tokenizer.from_str(content["tokenizer"]),
+            model_max_length=content["model_limit"],
+            **content["special_tokens"],
         )
-        return cls(tokenizer, **state["settings"])
+        encoder = cls(tokenizer, **content["settings"])
+        encoder.state = state
+        return encoder
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickling our copy of the tokenizer would lose the flag that keeps special tokens out of text."""

@@ -118,6 +118,13 @@ def test_decide_needs_only_the_checkpoint_and_agrees_with_predict(encoder_folder
         model.decide(["a", {"body": "a"}])
 
 
+def test_the_weights_alone_make_a_new_model_whole_as_after_a_spawned_fit(fit):
+    _, trained, _ = fit(max_steps=1)
+    model = DecisionsModel()
+    model.load_state_dict(trained.state_dict())
+    assert model.decide("yes") == trained.decide("yes")
+
+
 def test_test_reports_by_type_and_by_file_and_before_and_after_calibration(sample, encoder_folder, tmp_path):
     shutil.copy(sample("decisions") / "tickets.jsonl", tmp_path)
     write_rows(tmp_path / "[bold].jsonl", [ROW | {"state": str(n), "target": n % 3 or None} for n in range(9)])
