@@ -90,9 +90,10 @@ class DecisionsModel(ReferenceModel):
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits (B, options)."""
-        if not len(batch["input_ids"]):
-            return batch["marker_mask"].float()
-        hidden = self.encoder(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).last_hidden_state
+        ids, attention = batch["input_ids"], batch["attention_mask"]
+        if not (rows := len(ids)):  # the encoder needs a row, and a sharded one must run on every rank
+            ids, attention = ids.new_zeros(1, ids.shape[1]), attention.new_ones(1, ids.shape[1])
+        hidden = self.encoder(input_ids=ids, attention_mask=attention).last_hidden_state[:rows]
         markers = hidden.take_along_dim(batch["marker_pos"][..., None], 1) + self.types(batch["qtype"])[:, None]
         return self.scorer(markers)[..., 0].float().masked_fill(~batch["marker_mask"], NO_LOGIT)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from datamodules.core.errors import Problems, log, printable
+from datamodules.core.errors import DataError, Problems, log, printable
+from datamodules.core.sides import SIDES
 from datamodules.decisions.records import FIELDS, show_names
 from datamodules.decisions.rendering import NULL_ADVICE
 from datamodules.decisions.rows import NOTHING, EncodedRows
@@ -18,6 +19,8 @@ class TableChecks:
     tables: Sequence[Table]
     splits: Sequence[str | None]
     """The split that each table was given for."""
+    require_teacher: bool
+    group_by: str | None
 
     def place(self, row: int) -> str:
         return f"{self.tables[self.rows.arrays['input'][row]].unit} {self.rows.arrays['line'][row]}"
@@ -25,24 +28,34 @@ class TableChecks:
     def where(self, row: int) -> str:
         return f"{self.tables[self.rows.arrays['input'][row]].path}: {self.place(row)}"
 
-    def run(self, require_teacher: bool, group_by: str | None) -> None:
-        """Raises a `DataError` for what is wrong, and logs what may be."""
-        arrays = self.rows.arrays
-        edges = np.searchsorted(arrays["input"], np.arange(len(self.tables) + 1, dtype=np.int32))
+    def run(self, predicting: bool) -> None:
+        """Raises a `DataError` for what is wrong, and logs what may be. When `predicting`, a plain path needs less."""
         with Problems() as problems:
-            problems.add(*self.missing_columns(("train", "val", "test")), *self._ambiguous_nulls())
-            for split, start, end in zip(self.splits, edges, edges[1:], strict=False):
-                if split == "predict":
-                    continue
-                taught = arrays["first_teacher"][start:end] != NOTHING
-                if not taught.all() and (taught.any() or (require_teacher and split in (None, "train"))):
-                    cause = f"{self.place(start + taught.argmax())} has" if taught.any() else "require_teacher needs"
-                    problems.add(f'{self.where(start + taught.argmin())}: has no "teacher_logits", which {cause}.')
-                if group_by is not None and (missing := arrays["group"][start:end] == 0).any():
-                    problems.add(f"{self.where(start + missing.argmax())}: has no {group_by!r} to group by.")
+            problems.add(*self._missing_columns(SIDES), *self._ambiguous_nulls())
+            problems.add(*self._unfit_for_training(SIDES if predicting else (*SIDES, None)))
         self._warn_of_kept_fields()
 
-    def missing_columns(self, splits: Sequence[str | None]) -> list[str]:
+    def before_training(self) -> None:
+        """What a plain path must have for anything but predict."""
+        if problems := self._missing_columns([None]) + self._unfit_for_training([None]):
+            raise DataError(*problems)
+
+    def _unfit_for_training(self, splits: Sequence[str | None]) -> list[str]:
+        """The first row that lacks a teacher or a group, in each table that was given for one of these splits."""
+        arrays, problems = self.rows.arrays, []
+        edges = np.searchsorted(arrays["input"], np.arange(len(self.tables) + 1, dtype=np.int32))
+        for split, start, end in zip(self.splits, edges, edges[1:], strict=False):
+            if split not in splits:
+                continue
+            taught = arrays["first_teacher"][start:end] != NOTHING
+            if not taught.all() and (taught.any() or (self.require_teacher and split in (None, "train"))):
+                cause = f"{self.place(start + taught.argmax())} has" if taught.any() else "require_teacher needs"
+                problems.append(f'{self.where(start + taught.argmin())}: has no "teacher_logits", which {cause}.')
+            if self.group_by is not None and (missing := arrays["group"][start:end] == 0).any():
+                problems.append(f"{self.where(start + missing.argmax())}: has no {self.group_by!r} to group by.")
+        return problems
+
+    def _missing_columns(self, splits: Sequence[str | None]) -> list[str]:
         """The columns that `columns` names and that a table given for one of these splits has in no record."""
         notes = self.rows.notes
         return [

@@ -163,7 +163,8 @@ class Encoder:
         """Encodes each question of a record, which may be flat or have several. `rendering` replaces our own."""
         parser = self.parser
         if rendering is not None:
-            parser = RecordParser(**dict(parser.settings, rendering=rendering))
+            settings: dict[str, Any] = parser.settings | {"rendering": rendering}
+            parser = RecordParser(**settings)
         try:
             questions = parser(parser.fields(parse(as_json(record, parser.wanted()))))
             layout = self.serializer(questions)

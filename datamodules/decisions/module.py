@@ -135,13 +135,15 @@ class DecisionsDataModule(DataModule[DecisionsSource]):
             else table_of(item.path, self.parser, group_by)
             for item in inputs
         ]
-        return DecisionsSource(tables, [item.split for item in inputs], encoder, self.settings, self.cache)
+        source = DecisionsSource(tables, [item.split for item in inputs], encoder, self.settings, self.cache)
+        source.checks.run(self._predicting)
+        return source
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
         checks = self.source.checks
-        if stage != "predict" and (problems := checks.missing_columns([None])):
-            raise DataError(*problems)
+        if stage != "predict":
+            checks.before_training()
         if stage == "fit" and len(rows := self.indices("train")) and not self.source.supervised(rows).any():
             raise DataError(
                 f'{checks.where(rows[0])}: has no "target", answer or teacher, and nor has any training row. '

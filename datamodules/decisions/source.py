@@ -59,8 +59,7 @@ class DecisionsSource(Source):
         self.tables, self.encoder, self.settings = tables, encoder, settings
         arrays = self._cached_arrays(cache)
         self.rows = EncodedRows(arrays, encoder.max_length)
-        self.checks = TableChecks(self.rows, tables, splits)
-        self.checks.run(settings.require_teacher, settings.group_by)
+        self.checks = TableChecks(self.rows, tables, splits, settings.require_teacher, settings.group_by)
         self.origins = arrays["input"]
         if settings.group_by is None:
             self.groups, self.group_name = arrays["group"], "state"
@@ -125,6 +124,9 @@ class DecisionsSource(Source):
         if context.training:
             return partial(context.random_array, stream="options")
         return lambda slots: np.zeros((len(context.rows), slots))
+
+    def scan(self) -> None:
+        self.checks.before_training()
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         arrays = self.rows.arrays

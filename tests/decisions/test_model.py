@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from scipy.optimize import minimize_scalar
+from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import binary_calibration_error
 
 from datamodules import DataError, DecisionsDataModule
@@ -150,12 +151,10 @@ def test_the_model_takes_a_batch_of_no_rows(encoder_folder):
     data, model = DecisionsDataModule({"test": [ROW]}, encoder_folder), DecisionsModel(str(encoder_folder))
     empty = data.test_dataloader().shard(1, 2)
     assert not len(next(iter(empty))["index"])
-    assert "test_accuracy" not in quiet_trainer().test(model, list_of(empty), verbose=False)[0]
+    assert (
+        "test_accuracy" not in quiet_trainer().test(model, DataLoader(list(empty), batch_size=None), verbose=False)[0]
+    )
     assert data.answers([], model.probabilities(next(iter(empty)))) == []
-
-
-def list_of(loader):
-    return torch.utils.data.DataLoader(list(loader), batch_size=None)
 
 
 def test_a_checkpoint_of_version_1_decides_and_trains_on(encoder_folder, tmp_path, monkeypatch):

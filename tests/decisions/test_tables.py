@@ -74,6 +74,7 @@ FILES = {
     "spreadsheet.csv": "\ufeff" + as_csv(header=["ID", " Text", "INTENT"], delimiter=";") + ";;\r\n\r\n",
     "titled.csv": "sep=;\nTickets, May;;\n;;\n" + as_csv(delimiter=";", lineterminator="\r", quoting=csv.QUOTE_ALL),
     "joined.csv": as_csv(TABLE[:1]) + "\ufeff" + as_csv(TABLE[1:]),
+    "wrapped.csv": as_csv([row | {"a\nnote": ""} for row in TABLE]),
     "typed.csv": as_csv().replace("lost card", " Lost_Card "),
 }
 
@@ -208,10 +209,11 @@ def test_a_folder_is_read_whole_but_for_what_holds_no_records(tmp_path, caplog):
 
 
 def test_a_table_with_no_target_column_can_only_be_predicted(tmp_path):
-    module = DecisionsDataModule(written(tmp_path / "a.csv", "text\na\nb\nc\n"), TOKENIZER, **PLAIN)
+    needs = {"group_by": "user", "require_teacher": True}
+    module = DecisionsDataModule(written(tmp_path / "a.csv", "text\na\nb\nc\n"), TOKENIZER, **PLAIN, **needs)
     module.setup("predict")
     assert next(iter(module.predict_dataloader()))["labels"].tolist() == [-100] * 3
-    with pytest.raises(DataError, match="has no 'intent'"):
+    with pytest.raises(DataError, match=r"(?s)has no 'intent'.*require_teacher.*'user' to group by"):
         module.setup("fit")
 
 

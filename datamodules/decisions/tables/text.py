@@ -8,7 +8,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -45,7 +45,7 @@ def _opened(file: Path, newline: str | None = None) -> Iterator[tuple[TextIO, Ca
             yield text, raw.tell
 
 
-def _lines(file: Path, report: Report = int, newline: str | None = None) -> Iterator[str]:
+def _lines(file: Path, report: Report = int, newline: str | None = None) -> Generator[str, None, None]:
     with _opened(file, newline) as (stream, position):
         for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD + 1), ""), 1):
             if len(line) > MAX_RECORD:
@@ -170,14 +170,15 @@ class Delimited(Table):
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
         if (found := self._find_header()) is None:
             return
-        above, header, dialect = found
-        places = self.find_columns(header)
+        above, dialect = found
         if dialect["delimiter"] == "\t" and not self._is_quoted_properly(above, dialect):
             dialect["quoting"] = csv.QUOTE_NONE  # many programs write TSV in which a quote is just a character
         reader = csv.reader(islice(_lines(self.path, report, ""), above, None), **dialect)
-        least = max(place for place, name in enumerate(header) if name.strip()) + 1
         number = above + 1
         try:
+            places = self.find_columns(header := next(reader))
+            least = max(place for place, name in enumerate(header) if name.strip()) + 1
+            number = above + reader.line_num + 1
             for cells in reader:
                 text = "".join(cells)
                 if text and not text.isspace() and [cells[0].lstrip("\ufeff"), *cells[1:]] != header:
@@ -192,11 +193,11 @@ class Delimited(Table):
             advice = "A cell that holds a quote must be in quotes itself, with that quote doubled."
             yield number, ValueError(f"is not valid CSV ({error}). {advice}"), 0
 
-    def _find_header(self) -> tuple[int, list[str], dict[str, Any]] | None:
-        """How many lines lie above the header, its names, and the arguments for `csv.reader`. None if all is blank."""
+    def _find_header(self) -> tuple[int, dict[str, Any]] | None:
+        """How many lines lie above the header, and the arguments for `csv.reader`. None if all is blank."""
         delimiters = "\t" + DELIMITERS if format_suffix(self.path) == ".tsv" else DELIMITERS
         widest: list[str] = []
-        with closing(_lines(self.path, newline="")) as lines:  # type: ignore[type-var]
+        with closing(_lines(self.path, newline="")) as lines:
             for above, line in enumerate(islice(lines, HEADER_LINES)):
                 try:
                     check_utf8(line)
@@ -209,7 +210,7 @@ class Delimited(Table):
                 readings.sort(key=lambda reading: -len(reading[0]))
                 for header, dialect in readings:
                     if self.has_state(header):
-                        return above, header, dialect | {"strict": True}
+                        return above, dialect | {"strict": True}
                 if len(readings[0][0]) > len(widest) and "".join(readings[0][0]).strip():
                     widest = readings[0][0]
         if widest:
