@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
@@ -86,13 +87,13 @@ class CalibrateLastWeights(Callback):
 
 def _val_batches(trainer: Any) -> Iterator[Any]:
     """As many as a validation takes, or all of them if validation is turned off."""
-    loader = trainer.val_dataloaders
-    if loader is None and trainer.datamodule is not None:
-        loader = trainer.datamodule.val_dataloader()
+    loaders = trainer.val_dataloaders
+    if loaders is None and trainer.datamodule is not None:
+        loaders = trainer.datamodule.val_dataloader()
     limit = trainer.limit_val_batches
-    if loader is not None and isinstance(limit, float):
-        limit = int(limit * len(loader))
-    return islice(() if loader is None else loader, limit or None)
+    for loader in [] if loaders is None else CombinedLoader(loaders).flattened:
+        count = int(limit * len(loader)) if isinstance(limit, float) else limit
+        yield from islice(loader, count or None)
 
 
 @contextmanager

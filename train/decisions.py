@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div
 from transformers import AutoModel
 
-from datamodules import DataError
+from datamodules import DataError, MixedDataModule
 from datamodules.core.source import Batch
 from datamodules.decisions import NO_LOGIT, QTYPES, DecisionsDataModule, Encoder, answer_records
 from train.base import ReferenceModel, Values
@@ -72,7 +73,7 @@ class DecisionsModel(ReferenceModel):
 
     @property
     def _decisions(self) -> DecisionsDataModule | None:
-        """The Trainer's DataModule, if it is one of decisions."""
+        """The Trainer's DataModule, or the present member of a mix, if it is one of decisions."""
         return self.data if self._trainer is not None and isinstance(self.data, DecisionsDataModule) else None
 
     def setup(self, stage: str) -> None:
@@ -113,7 +114,13 @@ class DecisionsModel(ReferenceModel):
         self._scores, self._fit = DecisionScores([], self.device), TemperatureFit(self.device)
 
     def on_test_epoch_start(self) -> None:
-        files = [table.path for table in self._decisions.source.tables] if self._decisions else []
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        files: list[Path] = []
+        self._first_file = {}
+        for name, member in (data.members if isinstance(data, MixedDataModule) else {"": data}).items():
+            if isinstance(member, DecisionsDataModule):
+                self._first_file[name] = len(files)
+                files += [name / table.path for table in member.source.tables]  # only data in Python gains the name
         self._scores = DecisionScores(files, self.device)
 
     def scores(self, batch: Batch, output: Tensor) -> Values:
@@ -125,7 +132,7 @@ class DecisionsModel(ReferenceModel):
             temperature = float(self.calibration_temperature)
             if self._decisions:
                 origins = self._decisions.source.rows.arrays["input"][batch["index"].cpu().numpy()]
-                file = torch.from_numpy(origins).to(file)
+                file = torch.from_numpy(origins).to(file) + self._first_file[self._member]
         self._scores.update(output.float(), temperature, batch["labels"], _targets(batch), batch["qtype"], file)
         return {}
 
@@ -173,7 +180,7 @@ class DecisionsModel(ReferenceModel):
 
     # Answers
 
-    def predict_step(self, batch: Batch) -> list[dict[str, Any]]:
+    def predict_step(self, batch: Batch, batch_idx: int = 0, dataloader_idx: int = 0) -> list[dict[str, Any]]:
         if self._decisions is None:
             raise ValueError("Predictions name their options, which a loader cannot tell. Pass the DataModule.")
         return self._decisions.answers(batch["index"].tolist(), self.probabilities(batch))

@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import binary_calibration_error
 
-from datamodules import DataError, DecisionsDataModule
+from datamodules import DataError, DecisionsDataModule, MixedDataModule
 from datamodules.decisions import NO_LOGIT
 from datamodules.testing import quiet_trainer
 from tests.decisions.helpers import ROW, write_rows
@@ -145,6 +145,20 @@ def test_test_reports_by_type_and_by_file_and_before_and_after_calibration(sampl
         for name, column in (("calibration_error_before", 4), ("calibration_error", 5)):
             expected = binary_calibration_error(torch.tensor([x[column] for x in chosen]), right.long())
             assert scores[f"test_{name}{part}"] == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_a_mix_is_calibrated_scored_and_answered_by_member(encoder_folder):
+    members = {
+        name: DecisionsDataModule({"train": rows[:9], "val": rows[9:20], "test": rows[20:]}, encoder_folder, **TABLE)
+        for name, rows in (("a", ROWS[:30]), ("b", ROWS[30:]))
+    }
+    model, data, trainer = DecisionsModel(), MixedDataModule(members), quiet_trainer(max_steps=1)
+    trainer.fit(model, data)
+    assert model.calibration_temperature != 1
+    scores = trainer.test(model, data, verbose=False)[0]
+    lines = [line for batches in trainer.predict(model, data) for batch in batches for line in batch]
+    right = [line["answer"] == ROWS[line["id"]]["intent"] for line in lines if line["id"] >= 50]
+    assert scores["test_accuracy/b/<test list>"] == pytest.approx(sum(right) / 10)
 
 
 def test_the_model_takes_a_batch_of_no_rows(encoder_folder):

@@ -214,7 +214,9 @@ def test_a_table_with_no_target_column_can_only_be_predicted(tmp_path):
     module.setup("predict")
     assert next(iter(module.predict_dataloader()))["labels"].tolist() == [-100] * 3
     with pytest.raises(DataError, match=r"(?s)has no 'intent'.*require_teacher.*'user' to group by"):
-        module.setup("fit")
+        module.source.scan()
+    with pytest.raises(DataError, match="has no 'intent'"):
+        DecisionsDataModule(tmp_path, TOKENIZER, **PLAIN).setup("fit")
 
 
 def test_quotes_in_a_tsv_that_does_not_quote_stay_text(tmp_path):
