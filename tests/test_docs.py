@@ -1,4 +1,7 @@
-"""Runs the Python and the `datamodules` commands in the manual, page by page, in an empty folder."""
+"""Runs the Python and the `datamodules` commands in the manual, page by page, in an empty folder.
+
+A block whose first line is a comment with a file's name is saved as that file.
+"""
 
 import re
 import shlex
@@ -6,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from datamodules.core.samples import SOURCES
 from tests.conftest import ROOT
@@ -13,7 +17,7 @@ from tests.processes import run_together
 from train.command import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(python|sh|yaml)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 MODEL = "from datamodules.testing import Probe\n\nclass Model(Probe):\n    pass\n"
 
 
@@ -37,13 +41,15 @@ def test_the_examples_run(page, folder, encoder_folder):
     names, text = {}, page.read_text("utf-8").replace("answerdotai/ModernBERT-base", str(encoder_folder))
     for language, code in BLOCK.findall(text):
         if language == "sh":
-            for words in (shlex.split(line, comments=True) for line in code.splitlines()):
+            for words in (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()):
                 if words[:1] == ["datamodules"]:
                     main(words[1:])
-        elif file := re.match(r"# (\w+\.py)\n", code):
+        elif file := re.match(r"# (\w+\.(?:py|yaml))\n", code):
             Path(file[1]).write_text(code)
             if file[1].startswith("test_"):
                 assert " passed" in run_together(["-m", "pytest", file[1]], cwd=folder)[0]
+        elif language == "yaml":
+            assert isinstance(yaml.safe_load(code), dict)
         else:
             exec(code, names)
 
