@@ -13,6 +13,7 @@ from datamodules.media import parquet
 from datamodules.media.hdf5 import hdf5_track, open_hdf5, read_dataset
 from datamodules.media.parquet import ParquetImages
 from datamodules.media.store import FrameStore
+from tests.core.storage.limits import little_memory
 from tests.media.files import encoded, frames_of, picture, read
 
 PICTURES = np.stack([picture(number) for number in range(7)])
@@ -81,7 +82,11 @@ def test_a_declared_shape_that_is_not_stored_is_refused(tmp_path, shape, chunks)
     with h5py.File(tmp_path / "a.h5", "w") as content:
         content.create_dataset("frames", shape, np.uint8, chunks=chunks)
     for load in (hdf5_track, read_dataset) if all(shape) else (hdf5_track,):
-        with pytest.raises(DataError, match=r"a\.h5: /frames: "), open_hdf5(tmp_path / "a.h5") as content:
+        with (
+            little_memory(),
+            pytest.raises(DataError, match=r"a\.h5: /frames: "),
+            open_hdf5(tmp_path / "a.h5") as content,
+        ):
             load(content["frames"])
 
 

@@ -14,6 +14,7 @@ from datamodules import DataError
 from datamodules.media.images import DepthFiles, ImageFiles, MaskFiles, read_header
 from datamodules.media.pixels import resize
 from datamodules.media.png import decode_png
+from tests.core.storage.limits import little_memory
 from tests.media.files import SIZE, encoded, frames_of, picture, write_images
 
 NOISE = np.random.default_rng(0).integers(256, size=(*SIZE, 4), dtype=np.uint8)
@@ -96,7 +97,7 @@ def test_a_declared_size_is_checked_before_decoding(tmp_path, width, height):
     struct.pack_into(">2I", content, 16, width, height)
     struct.pack_into(">I", content, 29, zlib.crc32(content[12:29]))
     (tmp_path / names[1]).write_bytes(content)
-    with pytest.raises(DataError, match=r"1\.png: "):
+    with little_memory(), pytest.raises(DataError, match=r"1\.png: "):
         frames_of(ImageFiles(tmp_path, names))
 
 

@@ -17,7 +17,7 @@ from datamodules.media.images import DepthFiles, ImageFiles
 from datamodules.media.store import FrameStore
 from datamodules.media.track import Blank, Derived
 from datamodules.media.video import Video
-from tests.core.storage.folders import disk_bytes
+from tests.core.storage.limits import disk_bytes
 from tests.media.files import SIZE, encoded, picture, played, read, write_images, write_video
 
 FRAME_BYTES = 3 * 64 * 96

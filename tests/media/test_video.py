@@ -15,6 +15,7 @@ from datamodules import DataError
 from datamodules.media import video_decoder
 from datamodules.media.store import FrameStore
 from datamodules.media.video import Video, video_index
+from tests.core.storage.limits import capped, open_files
 from tests.media.files import SIZE, frames_of, played, read, write_video
 
 X265 = "log-level=none:pools=none:frame-threads=1:"
@@ -171,12 +172,8 @@ def test_open_files_and_decoders_are_bounded(tmp_path, suffix):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     folder.mkdir()
     tracks = [Video(shutil.copy(first, folder / f"{number}.{suffix}"), 8, size=SIZE) for number in range(150)]
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, limits[1]))  # noqa: PTH208
-    try:
+    with capped(resource.RLIMIT_NOFILE, open_files() + 50):
         frames = read(FrameStore(tracks, SIZE, None), range(150), [6] * 150)
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert (frames == played(first)[6]).all()
     assert len(video_decoder._pool._idle) <= video_decoder.MAX_IDLE_DECODERS
 

@@ -159,14 +159,20 @@ class _Copy:
                     bar.update(stream.write(self._piece(file, start)))
                     stream.flush()
                 os.fsync(stream.fileno())
-            if file.size > PIECE_BYTES:  # its pieces could be of two versions
-                self.system.invalidate_cache(file.path)
-                if _version(self.system.info(file.path)) != file.version:
-                    raise self._changed(file)
+            if file.size > PIECE_BYTES and not self._is_unchanged(file):  # its pieces could be of two versions
+                raise self._changed(file)
             local.parent.mkdir(parents=True, exist_ok=True)
             partial.replace(local)
             with self._lock, (self.entry / "journal").open("a") as journal:
                 journal.write(f"\n{self._journal_line(file)}")
+
+    def _is_unchanged(self, file: RemoteFile) -> bool:
+        """Some drivers state a version in one way for a single file, and in another in a listing."""
+        self.system.invalidate_cache(file.path)
+        if _version(self.system.info(file.path)) == file.version:
+            return True
+        listing = self.system.ls(file.path.rpartition("/")[0], detail=True)
+        return any(info["name"] == file.path and _version(info) == file.version for info in listing)
 
     def _piece(self, file: RemoteFile, start: int) -> bytes:
         end = min(start + PIECE_BYTES, file.size)

@@ -11,7 +11,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.core.storage.cache import Cache, byte_count
-from tests.core.storage.folders import disk_bytes
+from tests.core.storage.limits import disk_bytes, open_files
 
 
 class Job:
@@ -123,9 +123,9 @@ def test_arrays_that_are_in_use_are_neither_replaced_nor_cleared(job):
 
 
 def test_many_entries_hold_one_descriptor(job):
-    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    before = open_files()
     kept = [job.cache.arrays("test", [job.file], job.build, number) for number in range(20)]
-    assert len(os.listdir("/dev/fd")) <= before + 1 < before + len(kept)  # noqa: PTH208
+    assert open_files() <= before + 1 < before + len(kept)
 
 
 @pytest.mark.parametrize(("folder", "limit"), [("input/cache", None), ("cache", 0), ("cache", 100_000)])

@@ -8,6 +8,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.core.storage.mapped import load_npy, load_npz, map_npy
+from tests.core.storage.limits import little_memory, open_files
 
 
 @pytest.fixture
@@ -25,9 +26,9 @@ def test_arrays_come_back_as_saved(tmp_path, array):
 
 
 def test_a_mapping_holds_no_descriptor_and_outlives_its_owner(file):
-    before = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    before = open_files()
     rows = [map_npy(file).array[1] for _ in range(10)]
-    assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
+    assert open_files() <= before
     assert np.sum(rows) == 120
     assert not rows[0].flags.writeable
 
@@ -73,9 +74,9 @@ def test_a_declared_shape_is_checked_before_it_is_allocated(tmp_path, shape):
     (tmp_path / "a.npy").write_bytes(content := header.getvalue() + bytes(64))
     with zipfile.ZipFile(tmp_path / "a.npz", "w") as archive:
         archive.writestr("x.npy", content)
-    with pytest.raises(DataError, match=r"a\.npy: declares shape"):
+    with little_memory(), pytest.raises(DataError, match=r"a\.npy: declares shape"):
         load_npy(tmp_path / "a.npy")
-    with pytest.raises(DataError, match=r"a\.npz: x: declares shape"):
+    with little_memory(), pytest.raises(DataError, match=r"a\.npz: x: declares shape"):
         load_npz(tmp_path / "a.npz", "x")
 
 

@@ -15,7 +15,7 @@ from datamodules import DataError
 from datamodules.core.storage import remote
 from datamodules.core.storage.cache import Cache
 from datamodules.core.storage.paths import absolute, check_path, find_files, find_inputs
-from tests.core.storage.folders import disk_bytes
+from tests.core.storage.limits import disk_bytes
 
 FILES = {
     "set/a/2.csv": b"two",
@@ -122,6 +122,22 @@ def test_an_interrupted_copy_goes_on_unless_the_file_has_changed(bucket, monkeyp
         bucket.system.pipe_file(f"{bucket.url}/set/a/10.csv", content)
     assert bucket.read("set/a/10.csv")[0][1] == content
     assert [start for _, start in bucket.fetched] == ([0, 100, 200] if changed else [200])
+
+
+def test_a_file_that_changes_between_two_pieces_is_not_kept(bucket, monkeypatch):
+    monkeypatch.setattr(remote, "PIECE_BYTES", 100)
+    piece = remote._Copy._piece
+
+    def rewriting(copy, file, start):
+        if start == 100:
+            bucket.system.pipe_file(file.path, b"new" * 100)
+        return piece(copy, file, start)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(remote._Copy, "_piece", rewriting)
+        with pytest.raises(DataError, match=r"10\.csv changed while it was being copied"):
+            bucket.read()
+    assert bucket.read()[1] == ("set/a/10.csv", b"new" * 100)
 
 
 def test_data_that_does_not_fit_is_refused_before_any_is_copied(bucket):
