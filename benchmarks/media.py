@@ -198,7 +198,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.getLogger("datamodules").setLevel(logging.ERROR)
     cv2.setNumThreads(1)
-    scenes, rows, starts = max(2, round(15 * arguments.scale)), [], []
+    scenes, rows, starts = max(2, round(10 * arguments.scale)), [], []
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         for count in (max(2, round(n * arguments.scale)) for n in (25, 250)):

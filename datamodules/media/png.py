@@ -1,7 +1,7 @@
 """A faster way through the common kinds of PNG.
 
-Three quarters of the time of a PNG decoder goes to zlib. So the pixel data is inflated with ISA-L, which is about three
-times as fast, and handed to FFmpeg's decoder as a PNG that is not compressed, to undo the row filters.
+Most of the time of a PNG decoder goes to zlib. So the pixel data is inflated with ISA-L, which is more than twice as
+fast, and handed to FFmpeg's decoder as a PNG that is not compressed, to undo the row filters.
 """
 
 import struct
