@@ -11,14 +11,16 @@ from torch.utils.data import Dataset, default_collate
 from datamodules.core.errors import flag
 from datamodules.core.lightning.arguments import SharedArguments
 from datamodules.core.lightning.module import DataModule
-from datamodules.core.lightning.ranks import Placement
+from datamodules.core.lightning.ranks import Fingerprint, Placement
 from datamodules.core.loading.dataset import SplitDataset
 from datamodules.core.loading.executors import Executor, Inline
 from datamodules.core.loading.loader import Loader
 from datamodules.core.loading.processes import Processes
 from datamodules.core.sides import SPLITS
+from datamodules.core.storage.digests import digest
 from datamodules.core.storage.paths import Input
 from datamodules.dataset.parts import Part, as_list, as_part
+from datamodules.dataset.probes import outline
 from datamodules.dataset.source import Collate, DatasetSource, Items, ItemTransform
 
 OTHER_NAMES = {"validation": "val", "valid": "val", "dev": "val"}
@@ -69,7 +71,7 @@ class DatasetDataModule(DataModule[DatasetSource]):
         """
         super().__init__(None, batch_size=batch_size, num_workers=num_workers, **common)
         self._given = _given_splits(dataset)
-        self._parts = [as_part(each) for each in (self._given or {None: dataset}).values()]
+        self._parts = [as_part(each) for each in self._given.values()] or [as_part(dataset)]
         self._groups = self._per_row("groups", groups)
         self.strata = self._per_row("strata", strata)
         self.collate_fn = default_collate if collate_fn is None else collate_fn
@@ -121,9 +123,8 @@ class DatasetDataModule(DataModule[DatasetSource]):
         self._workers[split].keep_alive = place.keep_workers
         return self._workers[split]
 
-    def stop_workers(self) -> None:
-        for workers in self._workers.values():
-            workers.close()
+    def rank_fingerprint(self) -> Fingerprint:
+        return super().rank_fingerprint() | {"content": digest([outline(part) for part in self._parts])}
 
     def dataset(self, split: str) -> SplitDataset:
         """A split as a map-style `Dataset`. With `as_dict=False`, it gives your own items, transformed."""

@@ -14,13 +14,12 @@ from datamodules.core.loading.dataset import SplitDataset
 from datamodules.core.source import Batch, Source, offsets_of
 from datamodules.dataset.empty import without_rows
 from datamodules.dataset.parts import Part
-from datamodules.dataset.randomness import follows_global_generators, has_own_generator
+from datamodules.dataset.probes import PROBED_ROWS, follows_global_generators, has_own_generator
 
 Collate = Callable[[list[Any]], Any]
 ItemTransform = Callable[[Any], Any]
 
 BY_ROW = "row"
-PROBED_ROWS = 4
 
 
 class DatasetSource(Source):
@@ -44,6 +43,7 @@ class DatasetSource(Source):
         self.cheap_reads &= all(part.reads_whole_batches for part in parts)
         self._random_parts: set[int] = set()
         self._probed: set[str] = set()
+        self._warned = False
 
     def _row_keys(self) -> np.ndarray:
         """A row's number in its dataset. Subsets of one dataset share its numbers, so their overlap shows."""
@@ -95,7 +95,8 @@ class DatasetSource(Source):
         numbers = [0] * len(rows) if self.origins is None else self.origins[rows].tolist()
         runs, done = [], 0
         for number, run in groupby(numbers):
-            places = slice(done, done := done + len(list(run)))
+            places = slice(done, done + len(list(run)))
+            done = places.stop
             runs.append(self._items_of(number, (rows[places] - self._starts[number]).tolist(), places, context))
         return runs[0] if len(runs) == 1 else [item for run in runs for item in run]
 
@@ -137,8 +138,8 @@ class DatasetSource(Source):
             self._refuse_if_random(number, row, split)
             if has_own_generator(lambda: part.items([row])[0]):
                 raise self._random_error(part, row, split)
-        elif "warned" not in self._probed and has_own_generator(lambda: part.items([row])[0]):
-            self._probed.add("warned")
+        elif not self._warned and has_own_generator(lambda: part.items([row])[0]):
+            self._warned = True
             log.warning(
                 "%s draws from a generator of its own, so a resumed run will differ. Seed that from a global "
                 "generator in each __getitem__.",

@@ -166,10 +166,6 @@ class MixedDataModule(BaseDataModule):
     def predict_dataloader(self) -> list[SplitLoader]:
         return self.loaders("predict")
 
-    def stop_workers(self) -> None:
-        for member in self.members.values():
-            member.stop_workers()
-
     # Stored state
 
     def data_state(self) -> dict[str, Any]:

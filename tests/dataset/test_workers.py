@@ -42,7 +42,8 @@ def test_workers_stay_for_the_next_epoch_and_stop_when_a_loop_is_left():
     assert set(multiprocessing.active_children()) <= before
 
 
-def test_under_a_trainer_workers_outlast_short_epochs_and_a_look_at_the_data_and_stop_with_it():
+@pytest.mark.parametrize("bare", [False, True])
+def test_under_a_trainer_workers_outlast_short_epochs_and_a_look_at_the_data_and_stop_with_it(bare):
     class Watcher(Callback):
         def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
             seen.update(processes_of([batch]))
@@ -50,7 +51,8 @@ def test_under_a_trainer_workers_outlast_short_epochs_and_a_look_at_the_data_and
 
     before, seen = set(multiprocessing.active_children()), set()
     trainer = quiet_trainer(max_epochs=3, limit_train_batches=2, limit_val_batches=0, callbacks=Watcher())
-    trainer.fit(Probe(), DatasetDataModule(Where(), num_workers=2, **OPTIONS))
+    module = DatasetDataModule(Where(), num_workers=2, **OPTIONS)
+    trainer.fit(Probe(), module.train_dataloader() if bare else module)
     assert len(seen - {os.getpid()}) == 2
     assert set(multiprocessing.active_children()) <= before
 

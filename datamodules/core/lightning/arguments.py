@@ -1,6 +1,8 @@
 """The arguments that every DataModule takes, in a form that editors and type checkers can show."""
 
-from collections.abc import Sequence
+import inspect
+import re
+from collections.abc import Callable, Sequence
 from typing import Literal, TypedDict
 
 import numpy as np
@@ -13,7 +15,7 @@ SampleWeights = Literal["balanced"] | Sequence[float] | np.ndarray
 
 
 class SharedArguments(TypedDict, total=False):
-    """The arguments that mean the same on every DataModule. `DataModule.__init__` describes them."""
+    """The arguments that mean the same on every DataModule."""
 
     eval_batch_size: int | None
     seed: int
@@ -37,3 +39,15 @@ class CommonArguments(SharedArguments, total=False):
 
     strata: Labels | None
     num_workers: int | None
+
+
+def describe_arguments(constructor: Callable[..., None]) -> None:
+    """Copies the constructor's descriptions and defaults to the two classes, where `--data.help` looks for them."""
+    parameters = inspect.signature(constructor).parameters
+    described = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", inspect.getdoc(constructor) or "", re.MULTILINE))
+    for arguments in (SharedArguments, CommonArguments):
+        lines = [
+            f"    {name}: {' '.join(described.get(name, '').split())} Default: {parameters[name].default}."
+            for name in arguments.__annotations__
+        ]
+        arguments.__doc__ = "\n".join([arguments.__doc__ or "", "", "Attributes:", *lines])

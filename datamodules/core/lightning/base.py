@@ -74,9 +74,6 @@ class BaseDataModule(LightningDataModule):
     def load_data_state(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def stop_workers(self) -> None:
-        """Stops whatever is kept running between passes."""
-
     def summary(self) -> dict[str, Any]:
         """Rows and groups per split, the leak check, the split's fingerprint and the source's own facts."""
         raise NotImplementedError
@@ -89,7 +86,7 @@ class BaseDataModule(LightningDataModule):
 
     # Lightning
 
-    @property  # type: ignore[override]
+    @property
     def trainer(self) -> Trainer | None:
         return self.__dict__["trainer"]
 
@@ -148,11 +145,10 @@ class BaseDataModule(LightningDataModule):
     def teardown(self, stage: str | None = None) -> None:
         """Stops all reading threads and worker processes."""
         self._passes.close()
-        self.stop_workers()
         buffers.release()
 
     def on_exception(self, exception: BaseException) -> None:
-        self.teardown()
+        self._passes.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The training position, the side of every group, and what the source fitted. Equal on all ranks."""
@@ -175,7 +171,7 @@ class BaseDataModule(LightningDataModule):
         self._hand_back()
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
+    def load_from_checkpoint(
         cls,
         checkpoint_path: Any,
         map_location: Any = None,

@@ -8,18 +8,19 @@ import copy
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.utils.data import Dataset
 
 from datamodules.core.lightning import internals
 from datamodules.core.lightning.internals import calls
 from datamodules.core.lightning.internals.batch_sampler import BatchSampler
 from datamodules.core.lightning.ranks import Placement
+from datamodules.core.loading.executors import Executor
 from datamodules.core.loading.position import START, Batches, Cursor, Position
 
 
@@ -29,6 +30,7 @@ class Passes:
     def __init__(self, cursor: Cursor | None = None) -> None:
         self.cursor = cursor or Cursor()
         self.open: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
+        self._workers: weakref.WeakSet[Executor] = weakref.WeakSet()
         self._trainer: Callable[[], Trainer | None] = lambda: None
 
     def run_by(self, trainer: Trainer) -> None:
@@ -41,13 +43,33 @@ class Passes:
         trainer = self._trainer()
         return trainer if trainer is not None and trainer.state.status == "running" else None
 
+    def note_workers(self, batches: Batches) -> None:
+        """Sees to it that the worker processes of `batches` stop with the Trainer, whoever's DataModule it has."""
+        self._workers.update(executor for executor in batches.executors() if not executor.same_process)
+        trainer: Any = self.trainer
+        if self._workers and trainer is not None and StopWorkers(self) not in trainer.callbacks:
+            trainer.callbacks = [StopWorkers(self), *trainer.callbacks]
+
     def close(self) -> None:
-        """Stops every pass that was left unfinished."""
+        """Stops every pass that was left unfinished, and all worker processes."""
         for batches in list(self.open):
             batches.close()
+        for executor in list(self._workers):
+            executor.close()
 
     def __reduce__(self) -> tuple[type, tuple[Cursor]]:
         return Passes, (self.cursor,)
+
+
+@dataclass(unsafe_hash=True)
+class StopWorkers(Callback):
+    passes: Passes
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.passes.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.passes.close()
 
 
 class SplitLoader:
@@ -104,7 +126,9 @@ class SplitLoader:
     def _begin(self) -> Batches:
         if "world" not in self._overrides:
             self._compare_ranks()
-        return self.current_batches()
+        batches = self.current_batches()
+        self._passes.note_workers(batches)
+        return batches
 
     @property
     def dataset(self) -> Dataset[Any]:

@@ -13,7 +13,7 @@ import torch
 from datamodules.core.context import CPU
 from datamodules.core.errors import DataError, flag, one_of, printable, whole
 from datamodules.core.index import RowIndex, index_rows
-from datamodules.core.lightning.arguments import Labels, SampleWeights
+from datamodules.core.lightning.arguments import Labels, SampleWeights, describe_arguments
 from datamodules.core.lightning.base import BaseDataModule
 from datamodules.core.lightning.hparams import NamedHook, constructor_arguments, one_value_a_row, plain, storable
 from datamodules.core.lightning.loaders import SplitLoader, TrainLoader
@@ -41,6 +41,8 @@ from datamodules.core.threads import automatic_threads
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+COMPARED_FILES, COMPARED_BYTES = 16, 1 << 16
+
 SourceType = TypeVar("SourceType", bound=Source)
 
 
@@ -53,6 +55,10 @@ class SplitData:
     weights: np.ndarray | None
     too_few_groups: TooFewGroups | None
     """Why the data is good for predicting alone, if it is."""
+
+
+def _first_bytes(file: Path) -> np.ndarray:
+    return np.fromfile(file, np.uint8, min(COMPARED_BYTES, file.stat().st_size))
 
 
 @cache
@@ -302,6 +308,7 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         return {
             "rows": data.split.index.row_count,
             "bytes": sum(file.stat().st_size for file in files),
+            "content": digest([_first_bytes(file) for file in files[:: 1 + len(files) // COMPARED_FILES]]),
             "groups and sides": data.split.row_fingerprint(),
             "sample_weights": None if data.weights is None else digest(data.weights),
             "seed": self.seed,
@@ -370,3 +377,6 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         """Paths, arguments, the split and the position travel. The receiver opens the data itself."""
         stored = self.data_state() if self.is_set_up else self._stored
         return super().__getstate__() | {"_index": None, "_data": None, "_stored": stored}
+
+
+describe_arguments(DataModule.__init__)

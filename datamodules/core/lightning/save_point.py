@@ -1,6 +1,6 @@
 """Where in a run a checkpoint was taken, and what Lightning leaves out of it."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -91,7 +91,7 @@ class SavePoint:
     def from_state_dict(cls, state: dict[str, Any]) -> "SavePoint":
         positions = [Position.from_state_dict(position) for position in state["positions"]]
         ranks = [rank and RankState.from_state_dict(rank) for rank in state["ranks"]]
-        return cls(**state | {"positions": positions, "ranks": ranks})
+        return replace(cls(**state), positions=positions, ranks=ranks)
 
     def next_position(self) -> Position:
         """Where the first loader continues, for a reader of the checkpoint that knows nothing of Lightning."""

@@ -71,6 +71,9 @@ class Loader:
     def position_after(self, position: Position, steps: int) -> Position:
         return position.after(self.global_size, self.schedule.rows_in(position, steps))
 
+    def executors(self) -> list[Executor]:
+        return [self.executor]
+
     def batches(self, position: Position = START) -> Generator[Any, None, None]:
         self.maker.source.check_files()
         if self.transform_on == "device" or (self.transform_on == "auto" and self.device != CPU):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
+from datamodules.core.loading.executors import Executor
 from datamodules.core.loading.loader import Loader
 from datamodules.core.loading.position import START, Position
 from datamodules.core.loading.schedule import Schedule
@@ -56,6 +57,9 @@ class Named:
                     batch["source"] = self.name
                 yield batch
 
+    def executors(self) -> list[Executor]:
+        return self.loader.executors()
+
     def endless(self, first: int, cycle: int) -> Generator[Any, None, None]:
         """The batches of one epoch after another, from batch number `first` on."""
         epoch, done = divmod(first, self.steps())
@@ -85,12 +89,15 @@ class Mixture:
     def position_after(self, position: Position, steps: int) -> Position:
         return position.after(self.global_size, steps)
 
+    def executors(self) -> list[Executor]:
+        return [member.loader.executor for member in self.members]
+
     def batches(self, position: Position = START) -> Generator[Any, None, None]:
         first = position.epoch * self.steps() + position.done
         streams: dict[int, Iterator[Any]] = {}
         with ExitStack() as on_leaving_early, ExitStack() as always:
-            for member in () if self.keep_workers else self.members:
-                on_leaving_early.callback(member.loader.executor.close)
+            for executor in () if self.keep_workers else self.executors():
+                on_leaving_early.callback(executor.close)
             for number, taken in islice(turns(self._weights(), first), self.steps(position)):
                 if number not in streams:
                     streams[number] = always.enter_context(closing(self.members[number].endless(taken, position.cycle)))

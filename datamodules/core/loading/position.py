@@ -65,6 +65,9 @@ class Batches(Protocol):
     def batches(self, position: Position = START) -> Generator[Any, None, None]:
         """The rest of the epoch. It starts nothing before the first batch is asked for."""
 
+    def executors(self) -> list[Any]:
+        """The executors that make the batches, which may have workers to stop."""
+
 
 @dataclass
 class EpochProgress:

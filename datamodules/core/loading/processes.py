@@ -104,7 +104,7 @@ class _Worker(Dataset[Parcel]):
         return stream.getvalue(), packer.shared
 
 
-def _as_it_is(parcel: Parcel) -> Parcel:
+def _as_it_is(parcel: Any) -> Any:
     return parcel
 
 

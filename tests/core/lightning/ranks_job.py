@@ -10,7 +10,6 @@ from lightning.fabric import Fabric
 from lightning.pytorch import Callback, LightningModule, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, OnExceptionCheckpoint
 from lightning.pytorch.trainer.call import _interrupt
-from torch.utils.data import TensorDataset
 
 from datamodules import DataError, DatasetDataModule
 from datamodules.core.lightning import ranks
@@ -113,7 +112,7 @@ def missing_data(folder):
 def plain_loop(folder):
     def loop(fabric):
         try:
-            next(iter(DatasetDataModule(TensorDataset(torch.arange(20 + fabric.global_rank))).train_dataloader()))
+            next(iter(DatasetDataModule(torch.arange(20.0).roll(fabric.global_rank)).train_dataloader()))
         except DataError as error:
             report(folder, f"error{fabric.global_rank}", str(error))
         fabric.barrier()

@@ -60,9 +60,9 @@ def test_a_method_that_we_override_has_the_same_parameters(ours, name):
 
 
 @pytest.mark.parametrize("path", ATTRIBUTES.split())
-def test_an_attribute_that_we_use_exists(path, trainer=quiet_trainer()):  # noqa: B008
+def test_an_attribute_that_we_use_exists(path):
     owner, _, name = path.rpartition(".")
-    assert name in dir(attrgetter(owner)(trainer))
+    assert name in dir(attrgetter(owner)(quiet_trainer()))
 
 
 @pytest.mark.parametrize("function", LOCALS, ids=lambda function: function.__name__)

@@ -11,9 +11,13 @@ from lightning.pytorch import Callback, LightningDataModule, seed_everything
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
+    LearningRateMonitor,
     ModelCheckpoint,
     OnExceptionCheckpoint,
+    RichProgressBar,
+    TQDMProgressBar,
 )
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 
 from datamodules import DatasetDataModule
@@ -44,8 +48,13 @@ SETTINGS = st.fixed_dictionaries(
 )
 LIMITS = st.sampled_from([{"max_epochs": 3}, {"max_steps": 7}, {"max_steps": 10, "max_epochs": 3}])
 VALIDATION = st.sampled_from(
-    [{}, {"val_check_interval": 2}, {"val_check_interval": 0.5}, {"check_val_every_n_epoch": 2}]
-    + [{"val_check_interval": 4, "check_val_every_n_epoch": None}]
+    [
+        {},
+        {"val_check_interval": 2},
+        {"val_check_interval": 0.5},
+        {"check_val_every_n_epoch": 2},
+        {"val_check_interval": 4, "check_val_every_n_epoch": None},
+    ]
 )
 CALLBACKS = {
     "stop on val": lambda: EarlyStopping("val", min_delta=0.5, patience=2, strict=False),
@@ -77,6 +86,16 @@ def test_lightnings_own_checkpoints_continue_and_early_stopping_holds(tmp_path, 
     assert unbroken["epoch_ends"] == 3
     for file in tmp_path.glob("*.ckpt"):
         assert run(data(), file, max_epochs=9, callbacks=stopper()) == unbroken, file.name
+
+
+@pytest.mark.parametrize("bar", [TQDMProgressBar, RichProgressBar])
+def test_progress_bars_and_loggers_bear_a_resume_into_the_middle_of_their_hooks(tmp_path, bar):
+    def callbacks():
+        return [bar(), LearningRateMonitor()]
+
+    options = {"logger": CSVLogger(tmp_path), "enable_progress_bar": True, "limit_train_batches": 2, "max_epochs": 2}
+    hooks = ("on_train_epoch_start", "on_validation_end", *STEPS)
+    assert_every_save_point_continues(tmp_path, data, hooks, callbacks, **options)
 
 
 def test_one_epoch_jobs_in_a_row_decay_the_rate_as_one_job_does(tmp_path):

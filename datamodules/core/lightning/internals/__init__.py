@@ -6,12 +6,16 @@ Each module gives its reasons, and `tests/core/lightning/test_internals.py` fail
 changes something that they rely on.
 """
 
+from typing import Any, TypeVar
+
 from lightning.pytorch import Trainer
 
 from datamodules.core.lightning.internals.checkpoints import ResumingCheckpoints
 from datamodules.core.lightning.internals.epoch_loop import ResumingEpochLoop
 from datamodules.core.lightning.internals.fit_loop import ResumingFitLoop
 from datamodules.core.lightning.internals.logged import ExactResults
+
+Part = TypeVar("Part")
 
 
 def attach(trainer: Trainer) -> None:
@@ -20,7 +24,14 @@ def attach(trainer: Trainer) -> None:
     if isinstance(fit_loop, ResumingFitLoop):
         return
     for loop in (fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop._results.__class__ = ExactResults
-    trainer._checkpoint_connector.__class__ = ResumingCheckpoints
-    ResumingEpochLoop.take_over(fit_loop.epoch_loop)
-    ResumingFitLoop.take_over(fit_loop)
+        _extend(loop._results, ExactResults)
+    _extend(trainer._checkpoint_connector, ResumingCheckpoints)
+    _extend(fit_loop.epoch_loop, ResumingEpochLoop).take_over()
+    _extend(fit_loop, ResumingFitLoop).take_over()
+
+
+def _extend(part: Any, subclass: type[Part]) -> Part:
+    """Makes `part` an instance of `subclass`. If it is of someone else's subclass already, it stays that too."""
+    own = type(part)
+    part.__class__ = subclass if issubclass(subclass, own) else type(own.__name__, (subclass, own), {})
+    return part

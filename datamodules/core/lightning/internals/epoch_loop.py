@@ -54,11 +54,10 @@ class ResumingEpochLoop(_TrainingEpochLoop):
     """The schedulers that had stepped before a checkpoint, and must not step again."""
     _until_batch_end: ExitStack
 
-    @classmethod
-    def take_over(cls, loop: Any) -> None:
-        loop.__class__ = cls
-        loop.loaders, loop.signals, loop.resume_from, loop.earlier_totals = [], HeldSignals(), None, {}
-        loop._until_batch_end = ExitStack()
+    def take_over(self) -> None:
+        """In place of a constructor, since the loop exists already."""
+        self.loaders, self.signals, self.resume_from, self.earlier_totals = [], HeldSignals(), None, {}
+        self._until_batch_end = ExitStack()
 
     def begin_epoch(self) -> None:
         self._stage, self._before_batches, self._stopped_at = "epoch start", None, None
@@ -211,6 +210,18 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             optimizer_steps=max(self.global_step, self._first_optimizer_step + self._stepped),
             logged_steps=self._logged_steps,
             ranks=[RankState(self._generators_before_validation or self._generators(), totals)],
+        )
+
+    def between_epochs(self) -> SavePoint:
+        """The place before the epoch that has not begun yet."""
+        return SavePoint(
+            epoch=self.trainer.current_epoch,
+            stage="between epochs",
+            positions=[],
+            total_steps=self.batch_progress.total.ready,
+            optimizer_steps=self.global_step,
+            logged_steps=self._batches_that_stepped,
+            ranks=[RankState(self._generators(), {})],
         )
 
     def save_point(self, hook: calls.RunningHook | None = None, due: Sequence[str] = ()) -> SavePoint:

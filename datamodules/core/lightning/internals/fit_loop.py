@@ -40,12 +40,16 @@ class ResumingFitLoop(_FitLoop):
     """The place at which the last run ended or failed."""
     loader_states: list[dict[str, Any]]
     """The states of all training loaders, for a checkpoint that is saved when Lightning no longer has them."""
+    _following: bool
+    """Whether a run with our loaders is under way."""
+    _in_epoch: bool
+    _end_hooks_called: bool
+    _given_accumulation: int
 
-    @classmethod
-    def take_over(cls, loop: Any) -> None:
-        loop.__class__ = cls
-        loop._following = False
-        loop._note_loaded_states()
+    def take_over(self) -> None:
+        """In place of a constructor, since the loop exists already."""
+        self._following = False
+        self._note_loaded_states()
 
     def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:
         super().on_load_checkpoint(state_dict)
@@ -92,7 +96,7 @@ class ResumingFitLoop(_FitLoop):
         point = self.stored
         if point is None or not self._our_loaders() or point.stage == "between epochs" or point.end_hooks == []:
             return super().skip
-        return self.max_batches == 0 or (self.max_epochs not in (None, -1) and point.epoch >= self.max_epochs)  # type: ignore[operator]
+        return self.max_batches == 0 or (self.max_epochs not in (None, -1) and point.epoch >= self.max_epochs)
 
     def reset(self) -> None:
         self.epoch_loop.loaders = self._our_loaders()
@@ -189,12 +193,7 @@ class ResumingFitLoop(_FitLoop):
             return self.ended_at
         hook = calls.running_hook(self.trainer, frames)
         due = [] if hook is None else calls.still_to_call(self.trainer, hook, including_owner=failed)
-        point = self.epoch_loop.save_point(hook, due)
-        if not self._in_epoch:
-            (own,) = self.epoch_loop._present().ranks
-            counters = {"total_steps": point.total_steps, "optimizer_steps": point.optimizer_steps}
-            point = SavePoint(self.trainer.current_epoch, "between epochs", [], ranks=[own], **counters)
-            point.logged_steps = self.epoch_loop._batches_that_stepped
+        point = self.epoch_loop.save_point(hook, due) if self._in_epoch else self.epoch_loop.between_epochs()
         batches = [loader.current_batches() for loader in self.epoch_loop.loaders]
         accumulation = self.trainer.accumulate_grad_batches
         val_loaded_in = self.epoch_loop.val_loop._last_val_dl_reload_epoch
@@ -239,7 +238,8 @@ class ResumingFitLoop(_FitLoop):
 
     def _reload_as_in(self, epoch: int) -> None:
         """Calls `train_dataloader` again as in the epoch of its last call, for settings that follow the epoch."""
-        if self.trainer.reload_dataloaders_every_n_epochs and self._last_train_dl_reload_epoch != epoch:
+        reloads = self.trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]
+        if reloads and self._last_train_dl_reload_epoch != epoch:
             self.epoch_progress.current.completed, self._combined_loader = epoch, None
             self.setup_data()
             self.epoch_loop.loaders = self._our_loaders()
