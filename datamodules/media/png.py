@@ -47,7 +47,7 @@ def decode_png(content: bytes) -> np.ndarray | None:
         packet = av.Packet(_uncompressed_png(content[:_HEADER_END], rows, compressed[-4:]))  # type: ignore[arg-type]
         packet.is_keyframe = True  # FFmpeg would add any other to the picture before it
         (frame,) = _decoder().decode(packet)
-    except (igzip_lib.IsalError, av.FFmpegError, ValueError):
+    except (igzip_lib.IsalError, av.FFmpegError, ValueError):  # type: ignore[misc]
         return None
     values = np.frombuffer(frame.planes[0], np.uint8).reshape(height, -1)[:, :row_bytes]  # type: ignore[call-overload]
     if bits == 16:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import av
 from av.video.frame import VideoFrame
@@ -37,7 +38,8 @@ class Decoder:
     def _set_up(self) -> None:
         self._context = self._open()
         self._context.thread_count = 1
-        codec, options = self.index.codec, {}
+        codec = self.index.codec
+        options: dict[str, Any] = {}
         if codec.stops_at_faults:
             options["err_detect"] = "explode+crccheck"
         if codec.reorders:  # where a stream does not say how far, H.264 would otherwise drop frames until it has learnt
