@@ -55,7 +55,7 @@ def stock_loader(dataset: Any, plan: Any, workers: int, **options: Any) -> DataL
 
 
 def dataloader(batches: Batches, workers: int) -> Generator[Columns, None, None]:
-    yield from stock_loader(batches, batches.store.plan(batches.size), workers)
+    yield from stock_loader(batches, batches.store.plan(batches.size), workers, worker_init_fn=batches.store.touch)
 
 
 def grain(batches: Batches, workers: int) -> Generator[Columns, None, None]:

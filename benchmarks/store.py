@@ -1,6 +1,7 @@
 """The storage that peers are given: every training row already tokenized and windowed, in mapped arrays."""
 
 import json
+import mmap
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -98,6 +99,11 @@ class Store:
         (folder / "texts.json").write_text(json.dumps(list(texts)))
         (folder / "forms.json").write_text(json.dumps(forms))
         return cls(folder)
+
+    def touch(self, worker: int = 0) -> None:
+        """Reads a byte of every page, as an earlier epoch would have. Each new process has to do so for itself."""
+        for array in self.arrays.values():
+            array.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max(initial=0)
 
     def __len__(self) -> int:
         return len(self.arrays["index"])

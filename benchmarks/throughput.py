@@ -62,6 +62,8 @@ def race(name: str, root: str, scale: float, tuned: bool, peers: list[str], roun
     for size in workload.batch_sizes if tuned else [workload.batch_size]:
         module, batches = workload.module(folder, batch_size=size), peer_batches(name, folder, tuned, size)
         found = rates.setdefault(size, defaultdict(list))
+        all(module.train_dataloader())  # the rounds are too short to leave the first epoch's page faults behind
+        batches.store.touch()
         for _ in range(rounds):
             with closing(forever(module.train_dataloader())) as ours:
                 found[OURS].append(rows_per_second(ours, duration))
