@@ -40,6 +40,7 @@ class PredictionWriter(BasePredictionWriter):
         batch_idx: int,
         dataloader_idx: int,
     ) -> None:
+        rows: list[dict[str, Any]] | None
         if isinstance(prediction, list) and all(isinstance(row, dict) and "index" in row for row in prediction):
             rows = prediction
         elif not self.any_output or prediction is None:

@@ -140,9 +140,10 @@ def index_rows(source: Source, inputs: Sequence[Input], strata: Any = None) -> R
         row = missing.place if run_lengths is None else int(run_lengths[: missing.place].sum())
         known = inputs and (source.origins is not None or len(inputs) == 1)
         where = f"{inputs[origins[missing.place]].path}: " if known else name_inputs(inputs)
+        more = f", nor have {missing.count - 1:,} more" if missing.count > 1 else ""
         raise DataError(
-            f"{where}row {row:,} has no {source.group_name} key (it is {missing.value}), and neither have "
-            f"{missing.count - 1:,} more. Without a key, a leak cannot be ruled out: give every row one."
+            f"{where}row {row:,} has no {source.group_name} key (it is {missing.value}){more}. Without a key, a leak "
+            "cannot be ruled out: give every row one."
         ) from None
     keys, identities, group_of_run = _number_groups(source, run_keys)
 
@@ -186,7 +187,7 @@ def checked_mask(name: str, values: Any, count: int, unit: str = "rows") -> np.n
         return None
     mask = _one_each(name, values, count, unit)
     if mask.dtype != bool and not np.isin(mask, (0, 1)).all():
-        raise ValueError(f"{name} must hold only True and False.")
+        raise DataError(f"{name} must hold only True and False.")
     return mask.astype(bool, copy=False)
 
 
@@ -194,9 +195,9 @@ def _one_each(name: str, values: Any, count: int, unit: str) -> np.ndarray:
     try:
         array = np.asarray(values)
     except ValueError:
-        raise ValueError(f"{name} must hold one value for each of {count:,} {unit}, not lists of values.") from None
+        raise DataError(f"{name} must hold one value for each of {count:,} {unit}, not lists of values.") from None
     if array.shape != (count,):
-        raise ValueError(f"{name} must hold one value for each of {count:,} {unit}, and has shape {array.shape}.")
+        raise DataError(f"{name} must hold one value for each of {count:,} {unit}, and has shape {array.shape}.")
     return array
 
 
@@ -205,11 +206,11 @@ def _integers(name: str, values: Any, count: int, unit: str, below: int = 2**63)
         return None
     array = _one_each(name, values, count, unit)
     if array.dtype.kind not in "iu":
-        raise ValueError(f"{name} must hold integers, not {array.dtype}.")
+        raise DataError(f"{name} must hold integers, not {array.dtype}.")
     for extreme in (int(array.min()), int(array.max())):
         if not 0 <= extreme < below:
             valid = "0 or more" if below == 2**63 else f"0 to {below - 1}"
-            raise ValueError(f"{name} holds {extreme} (valid: {valid}).")
+            raise DataError(f"{name} holds {extreme} (valid: {valid}).")
     return array.astype(np.int64) if array.dtype == np.uint64 else array
 
 
@@ -218,7 +219,7 @@ def _lengths(name: str, values: Any, rows: int) -> np.ndarray | None:
         return None
     lengths = _one_each(name, values, rows, "rows")
     if lengths.dtype.kind not in "iuf" or not (lengths >= 0).all():
-        raise ValueError(f"{name} must hold numbers that are 0 or more.")
+        raise DataError(f"{name} must hold numbers that are 0 or more.")
     return lengths
 
 
@@ -228,7 +229,7 @@ def _former_keys(source: Source, run_keys: np.ndarray, unit: str) -> np.ndarray 
     name = f"{type(source).__name__}.former_groups"
     former = as_keys(name, _one_each(name, source.former_groups, len(run_keys), unit))
     if former.dtype.kind != run_keys.dtype.kind:
-        raise ValueError(f"{name} and `groups` must both hold integers or both hold strings.")
+        raise DataError(f"{name} and `groups` must both hold integers or both hold strings.")
     return former
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -120,6 +121,14 @@ def test_escape_codes_in_names_stay_text(sample, capsys, caplog, fails):
     ]
     assert not any("\x1b" in output for output in outputs)
     assert sum("\\x1b[" in output for output in outputs) >= 10
+
+
+@pytest.mark.parametrize("name", ["Drop7DataModule", "DatasetDataModule"])
+def test_help_describes_the_common_arguments(name, capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--data.help", f"datamodules.{name}"])
+    described = " ".join(capsys.readouterr().out.split())
+    assert re.search(r"--data\.split_seed SPLIT_SEED [A-Z]\w+ .{0,200}[Dd]efault", described)
 
 
 @pytest.mark.parametrize("source", SOURCES)

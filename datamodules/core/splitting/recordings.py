@@ -4,7 +4,6 @@ A key is `name#digest`. The digest is of the content, so it tells two recordings
 recording again after a rename or a copy.
 """
 
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,10 +24,3 @@ def recording_key(name: str, poses: np.ndarray, image: str | Path | None = None)
 
 def digests_of(keys: np.ndarray) -> np.ndarray:
     return np.array([key.rpartition("#")[2] for key in keys.tolist()], str)
-
-
-def join_copies(keys: Sequence[str], inputs: object = None) -> np.ndarray:
-    """The keys, with all copies of a recording under the first of their names."""
-    names, places = np.unique(keys, return_inverse=True)
-    _, first, content = np.unique(digests_of(names), return_index=True, return_inverse=True)
-    return names[first[content[places]]]
