@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -88,8 +89,12 @@ def _demo(source: str, options: list[str]) -> None:
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """The command's own arguments, and the options that it passes on. Options may come before or after the rest."""
-    words = with_values_joined(arguments)
-    return parser.parse_known_args(sorted(words, key=lambda word: word.startswith("--")))
+    words = sorted(with_values_joined(arguments), key=lambda word: word.startswith("--"))
+    # argparse takes an unknown option that holds a space for a path. So it is first asked with every value as 0.
+    blanked = [re.sub(r"(?s)^(--[^=]*=).*", r"\g<1>0", word) for word in words]
+    unknown = set(parser.parse_known_args(blanked)[1])
+    own = [word for word, blank in zip(words, blanked, strict=True) if blank not in unknown]
+    return parser.parse_args(own), [word for word, blank in zip(words, blanked, strict=True) if blank in unknown]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -54,6 +54,11 @@ def test_inspect_shows_data_that_is_too_small_to_split_and_says_so(sample, capsy
     assert "fractions=(1, 0, 0)" in report["notes"][0]
 
 
+def test_an_option_may_hold_spaces(sample, capsys):
+    report = inspect(capsys, "--fractions", "[1, 0, 0]", "--config", "drop7", f"{{train: {sample('drop7')}}}")
+    assert report["splits"]["train"]["groups"] == 12
+
+
 def test_inspect_takes_a_name_that_is_not_valid_yaml(sample, capsys):
     Path("games: \U0001f3b2").symlink_to(sample("drop7"))
     assert inspect(capsys, "drop7", "games: \U0001f3b2")["ok"]
