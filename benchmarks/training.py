@@ -46,8 +46,8 @@ def run_fit(name: str, folder: str, stock: bool, workers: int | None) -> list[fl
     profiler.describe = lambda: None
     trainer = quiet_trainer(accelerator="auto", max_steps=WARM_UP + steps, limit_val_batches=0, profiler=profiler)
     trainer.fit(_model(WORKLOADS[name].source), module)
-    actions = ("[_TrainingEpochLoop].train_dataloader_next", "run_training_batch")
-    return [1000 * mean(profiler.recorded_durations[action][WARM_UP:]) for action in actions]
+    durations = {action.rpartition(".")[2]: found for action, found in profiler.recorded_durations.items()}
+    return [1000 * mean(durations[action][WARM_UP:]) for action in ("train_dataloader_next", "run_training_batch")]
 
 
 def run(names: list[str], root: Path, scale: float, rounds: int) -> str:
