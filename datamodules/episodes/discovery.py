@@ -1,13 +1,16 @@
 """Finds robot datasets, and knows the format of each."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
 
 from datamodules.core.errors import DataError
+from datamodules.core.storage.digests import digest
 from datamodules.core.storage.paths import search
 from datamodules.episodes.episode import Episode
+from datamodules.episodes.footage import first_picture_digest
 from datamodules.episodes.formats import aloha, robomimic
 from datamodules.episodes.formats.hdf5 import DEMO, is_hdf5
 from datamodules.episodes.formats.lerobot import reader as lerobot
@@ -35,7 +38,27 @@ def files_of(path: Path) -> list[str]:
 
 
 def read_episodes(path: Path, request: Request) -> Iterator[Episode]:
-    """The episodes of one dataset, in order."""
+    """The episodes of one dataset, in order. One that records no motion is known by its length and first pictures."""
+    pictures = None
+    for episode in _read(path, request):
+        if not episode.digest:
+            pictures = _first_pictures(path) if pictures is None else pictures
+            episode.digest = digest([episode.length, pictures.get(episode.name)])[:16]
+        yield episode
+
+
+def _first_pictures(path: Path) -> dict[str, list[str]]:
+    """For each episode with no digest, that of each camera's first picture, whichever cameras were asked for."""
+    pictures = {}
+    with suppress(DataError):  # a missing or damaged picture is an error only for those who ask for it
+        for episode in _read(path, Request(keys=[])):
+            if not episode.digest:
+                with suppress(DataError):
+                    pictures[episode.name] = sorted(first_picture_digest(episode, key) for key in episode.cameras)
+    return pictures
+
+
+def _read(path: Path, request: Request) -> Iterator[Episode]:
     if path.is_dir():
         yield from lerobot.read(path, request)
         return

@@ -1,7 +1,7 @@
 """One recorded episode, whichever format it came from."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,11 @@ from datamodules.core.sides import NOWHERE, TEST, TRAIN, VAL
 ACTION, STATE = "action", "observation.state"
 CAMERA_PREFIX = "observation.images."
 
-SIDE_NAMES = {"train": TRAIN, "val": VAL, "valid": VAL, "validation": VAL, "eval": VAL, "dev": VAL, "test": TEST}
+SIDE_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "eval", "evaluation", "dev"), VAL),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
 """What formats call their own splits."""
 
 
@@ -69,7 +73,7 @@ class Episode:
     """The chosen features, and always `timestamp`, `frame_index` and `task`."""
     cameras: dict[str, Footage]
     digest: str = ""
-    """Of what the robot did, so that it survives a move, a renumbering and a conversion."""
+    """Of what the robot did, so that it survives a move, a renumbering and a conversion; see `digest_of`."""
     side: int = NOWHERE
     """The split that the format's own files put the episode in."""
     task_numbers: dict[str, int] = field(default_factory=dict)
@@ -103,8 +107,13 @@ def finite(where: str, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def digest_of(columns: Iterable[np.ndarray]) -> str:
-    """Values are hashed as float32, because conversions between formats narrow them."""
+def digest_of(columns: Sequence[np.ndarray]) -> str:
+    """Values are hashed as float32, because conversions between formats narrow them.
+
+    Sets that have only video fill action and state with zeros. Those tell no episodes apart, and have no digest.
+    """
+    if not any(column.any() for column in columns):
+        return ""
     content = xxhash.xxh3_64()
     for column in columns:
         content.update(column.astype("<f4").tobytes())

@@ -18,7 +18,7 @@ from datamodules.core.storage.code import file_digest
 from datamodules.core.storage.paths import Input
 from datamodules.episodes.episode import DepthScale, Episode, Footage, Text
 
-CACHED_FROM_FILES, CACHED_FROM_BYTES = 64, 64 << 20
+CACHED_FROM_FILES, CACHED_FROM_BYTES = 64, 16 << 20
 
 Read = Callable[[Path], Iterable[Episode]]
 Chunk = dict[str, np.ndarray]

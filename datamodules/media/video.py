@@ -133,6 +133,14 @@ class Video(Track):
                     )
                 yield _colour(frame, size, decoder.reformatter) if self.channels == 3 else self._depth(frame, size)
 
+    def luma(self, frame: int) -> np.ndarray:
+        """A frame's first plane, unconverted, which every decoder of its codec gives alike."""
+        index, numbers = self._open()
+        with decoder_for(index, int(numbers[frame])) as decoder:
+            (picture,) = decoder.decode([int(numbers[frame])])
+            dtype = np.uint16 if picture.format.components[0].bits > 8 else np.uint8
+            return _rows(picture.planes[0], dtype, picture.width).copy()
+
     def _depth(self, frame: VideoFrame, size: Size) -> np.ndarray:
         name = frame.format.name
         if name not in ("gray10le", "gray12le", "gray14le", "gray16le"):

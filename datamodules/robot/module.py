@@ -83,8 +83,6 @@ class RobotDataModule(DataModule[RobotSource]):
             max_episodes=None if max_episodes is None else whole("max_episodes", max_episodes, 1),
             shuffle_block=whole("shuffle_block", shuffle_block, 1),
         )
-        if shuffle_block > 1 and common.get("sample_weights") is not None:
-            raise ValueError("shuffle_block draws every row once an epoch, so it cannot be used with sample_weights.")
 
     @property
     def stats(self) -> dict[str, dict[str, Tensor]]:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import h5py
 import numpy as np
@@ -122,3 +123,13 @@ def test_another_kind_of_file_and_one_that_changes(tmp_path):
     write_robomimic(tmp_path / "a.hdf5", (9, 9, 9, 9, 9))
     with pytest.raises(DataError, match=r"a\.hdf5: changed while in use"):
         list(module.val_dataloader())
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_episodes_that_record_no_motion_are_known_by_their_pictures(tmp_path, compress):
+    folder = write_aloha(tmp_path / "task", (5, 5, 5), compress)
+    for file in folder.iterdir():
+        with h5py.File(file, "r+") as content:
+            content["action"][...] = content["observations/qpos"][...] = 0
+    shutil.copy(folder / "episode_0.hdf5", folder / "episode_99.hdf5")
+    assert len(RobotDataModule({"test": folder}, cameras=[]).groups("test")) == 3

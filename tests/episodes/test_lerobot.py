@@ -100,6 +100,10 @@ def test_the_same_episodes_from_two_of_lerobots_writers_have_the_same_keys(real)
     assert old.groups("test").tolist() == new.groups("test").tolist()
 
 
+def drifted(seconds):
+    return {START: add(seconds * np.arange(4)), STOP: add(seconds * np.arange(1, 5))}
+
+
 ODDITIES = {
     "stale totals": lambda root: edit_info(root, total_episodes=90, total_frames=1, splits={"train": "0:90"}),
     "stale row ranges and file numbers": lambda root: edit_table(
@@ -119,6 +123,9 @@ ODDITIES = {
     "no frame_index": lambda root: edit_table(root / DATA, {"frame_index": None, "index": add(500)}),
     "a stale shape": lambda root: edit_info(root, {CAMERA: {"dtype": "video", "shape": [3, 480, 640]}}),
     "a drift of a third of a frame": lambda root: edit_table(root / LISTING, {START: add(0.03), STOP: add(0.03)}),
+    "a drift that grows to a frame": lambda root: edit_table(root / LISTING, drifted(0.03)),
+    "a drift that falls behind by a frame": lambda root: edit_table(root / LISTING, drifted(-0.03)),
+    "a stray copy of the list": lambda root: shutil.copy(root / LISTING, root / LISTING.replace(".", " copy 2.")),
     "ends on the last frame": lambda root: edit_table(root / LISTING, {STOP: add(-1 / FPS)}),
     "a stray copy": lambda root: shutil.copy(root / DATA, root / "data/chunk-000/file-000 (1).parquet"),
     "a byte order mark": lambda root: (root / "meta/info.json").write_text(
@@ -139,6 +146,33 @@ def test_rows_are_matched_by_time_only_where_the_counts_differ(v2):
     write_video(v2 / OWN_VIDEO, [60, 61, *range(5, 12), 62])
     edit_table(v2 / OWN_DATA, {"timestamp": add(2 / FPS)})
     assert_paired(everything(v2))
+
+
+def test_a_drift_is_refused_where_counting_rows_cannot_mend_it(v3):
+    edit_table(v3 / LISTING, drifted(0.03))
+    write_video(v3 / f"videos/{CAMERA}/chunk-000/file-000.mp4", range(28))
+    with pytest.raises(DataError, match=r"file-000\.mp4: has 28 frames for 27 rows.*Episode 0"):
+        everything(v3)
+
+
+def test_late_timestamps_with_no_frame_index_and_a_spare_frame_are_refused(v2):
+    edit_table(v2 / OWN_DATA, {"timestamp": add(1 / FPS), "frame_index": None})
+    write_video(v2 / OWN_VIDEO, range(5, 13))
+    with pytest.raises(DataError, match="episode 1, whose timestamps start one frame late"):
+        everything(v2)
+
+
+def test_episodes_that_record_no_motion_are_known_by_their_pictures(tmp_path):
+    def keys(root, **options):
+        for file in root.glob("data/*/*.parquet"):
+            edit_table(file, dict.fromkeys(["action", "observation.state"], lambda x: (0 * np.array(x)).tolist()))
+        return RobotDataModule({"test": root}, **options).groups("test").tolist()
+
+    v2, v3 = write_v2(tmp_path / "v2", (5, 5, 5), episodes=(9, 4, 6)), write_v3(tmp_path / "v3", (5, 5, 5))
+    assert len(keys(v3)) == 3
+    assert keys(v3) == keys(v2) == keys(v2, cameras=[])
+    shutil.rmtree(v2 / "videos")
+    assert len(keys(v2, cameras=[])) == 1
 
 
 def test_text_and_other_columns(v3, caplog):
@@ -220,7 +254,7 @@ def test_bad_info_is_named(v3, change, cause):
 
 
 @pytest.mark.parametrize(
-    "splits", [{"train": "0:2", "val": "2:3", "test": "3:99"}, {"train": "0:4", "validation": [2], "test": ["3:"]}]
+    "splits", [{"train": "0:2", "val": "2:3", "test": "3:99"}, {"training": "0:4", "validation": [2], "test": ["3:"]}]
 )
 def test_its_own_splits_are_kept(v3, splits):
     edit_info(v3, splits=splits)

@@ -155,6 +155,17 @@ def test_blocks_decode_each_frame_about_once(twelve, monkeypatch, offsets, most)
     assert_same(list(short_of_memory.train_dataloader()), batches)
 
 
+def test_blocks_follow_sample_weights(twelve):
+    weights = np.arange(60) % 3 / 2
+    plain, in_blocks = (
+        list(RobotDataModule(twelve, shuffle_block=n, sample_weights=weights, batch_size=4).train_dataloader())
+        for n in (1, 3)
+    )
+    assert sorted(row for x in in_blocks for row in x["index"]) == sorted(row for x in plain for row in x["index"])
+    for batch in in_blocks:
+        assert_paired(batch)
+
+
 def test_a_batch_crosses_to_a_device_in_a_few_copies_and_never_waits(small):
     loader = RobotDataModule(small, {"top": [-1, 0]}, normalize="quantile", num_workers=0).train_dataloader()
     batch, traffic = watch(lambda: next(iter(loader.to(META))))

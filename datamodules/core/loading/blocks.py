@@ -16,7 +16,8 @@ class Blocks(Order):
     the next row of every lane. So a batch holds as many blocks as rows, and since a place belongs to one rank, that
     rank alone reads the block.
 
-    Blocks are counted from each of `starts`, the first rows of the recordings, so that none spans two.
+    Blocks are counted from each of `starts`, the first rows of the recordings, so that none spans two. A row that
+    sample weights repeat comes once in each of several copies of its block, which are shuffled like any others.
     """
 
     starts: np.ndarray
@@ -25,7 +26,10 @@ class Blocks(Order):
     def regroup(self, rows: np.ndarray, global_size: int, rng: np.random.Generator) -> np.ndarray:
         rows = np.sort(rows)
         within = rows - self.starts[np.searchsorted(self.starts, rows, "right") - 1]
-        firsts = np.flatnonzero(np.diff(rows - within % self.length, prepend=-1))
+        blocks, copies = rows - within % self.length, np.arange(len(rows)) - np.searchsorted(rows, rows)
+        by_copy = np.argsort(copies, kind="stable")
+        rows, blocks, copies = rows[by_copy], blocks[by_copy], copies[by_copy]
+        firsts = np.flatnonzero((np.diff(blocks, prepend=-1) != 0) | (np.diff(copies, prepend=0) != 0))
         sizes, shuffle = np.diff(firsts, append=len(rows)), rng.permutation(len(firsts))
         laid = rows[expand_runs(firsts[shuffle], sizes[shuffle])]
         arranged = np.empty_like(rows)

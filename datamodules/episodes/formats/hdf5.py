@@ -109,11 +109,9 @@ class Arrays:
         words = set(re.split("[_.]", name.lower()))
         colour = dataset.dtype == np.uint8 and dataset.ndim == 4 and dataset.shape[3] != 1
         depth = "depth" in words and dataset.ndim in (3, 4)
-        bytes_a_row = (dataset.ndim == 1 and dataset.dtype.kind in "OS") or (dataset.ndim, dataset.dtype) == (
-            2,
-            np.uint8,
-        )
-        if colour or depth or (bytes_a_row and words & {"image", "rgb"}):
+        strings = dataset.ndim == 1 and dataset.dtype.kind in "OS"
+        padded_bytes = dataset.ndim == 2 and dataset.dtype == np.uint8
+        if colour or depth or ((strings or padded_bytes) and words & {"image", "rgb"}):
             self.pictures[CAMERA_PREFIX + name] = dataset
         else:
             self.add(f"observation.{name}", dataset)
@@ -168,7 +166,7 @@ class Arrays:
         def load(key: str) -> np.ndarray:
             return finite(f"{file}: {self.numbers[key].name}", self.load(key)) if key in vital else self.load(key)
 
-        digest = digest_of(map(self.load, vital))
+        digest = digest_of([self.load(key) for key in vital])
         keys = [*self.numbers, *self.derived]
         columns = request.columns_among(file, keys, self.left_out, load, usual_state, SIMULATOR_KEYS.values())
         if isinstance(state := columns.get(STATE), np.ndarray):

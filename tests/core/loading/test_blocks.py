@@ -35,3 +35,10 @@ def test_a_batch_holds_many_episodes_and_a_rank_whole_blocks():
     batches = order.reshape(-1, 16)
     assert min(len(set(batch // 64)) for batch in batches) >= 12
     assert not set(batches[:, 0::2].ravel() // 8) & set(batches[:, 1::2].ravel() // 8)
+
+
+def test_a_repeated_row_comes_in_separate_copies_of_its_block():
+    rows = np.repeat(np.arange(64), np.where(np.arange(64) < 32, 3, 1))
+    order = Blocks(np.array([0, 64]), 8).arrange(rows, np.random.default_rng(0), [(1, 0)])
+    assert sorted(order) == rows.tolist()
+    assert (np.diff(order.reshape(-1, 8)) == 1).all()

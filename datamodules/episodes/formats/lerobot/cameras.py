@@ -6,7 +6,10 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from datamodules.core.errors import DataError
+from datamodules.core.source import offsets_of
 from datamodules.episodes.episode import DepthScale, Footage
 from datamodules.episodes.formats.lerobot.metadata import Metadata, Record, real_number, whole_number
 from datamodules.media.track import Size
@@ -88,11 +91,25 @@ def video_footage(
         spans[_video_file(meta, key, files, where, record)].append(_Span(start, stop, number, lengths[number], where))
     footage = {}
     for file, parts in spans.items():
-        parts = _apart(file, sorted(parts), meta.fps)
-        last = {"last_episode": parts[-1].episode, "last_time": parts[-1].start + (parts[-1].length - 1) / meta.fps}
-        for part in parts:
-            footage[part.episode] = Footage("video", file, size, {"span": [part.start, part.stop], **last}, depth)
+        for number, options in _places_in(file, sorted(parts), meta.fps).items():
+            footage[number] = Footage("video", file, size, options, depth)
     return footage
+
+
+def _places_in(file: str, spans: list[_Span], fps: float) -> dict[int, Record]:
+    """For each episode of a video, the options by which an `EpisodeVideo` finds its frames.
+
+    LeRobot adds up rounded durations, so in a long file the spans drift, though each follows the one before and has
+    the right length. The episodes' frames are then found by counting rows.
+    """
+    firsts = offsets_of([span.length for span in spans])
+    stated = np.array([(span.start, span.stop) for span in spans]).ravel() * fps
+    drift = stated - np.column_stack([firsts[:-1], firsts[1:]]).ravel()  # in frames, at each start and stop in turn
+    if np.abs(np.diff(drift, prepend=0)).max() < 0.5 <= np.abs(drift).max():
+        return {span.episode: {"counted": [int(firsts[n]), int(firsts[-1])]} for n, span in enumerate(spans)}
+    spans = _apart(file, spans, fps)
+    last = {"last_episode": spans[-1].episode, "last_time": spans[-1].start + (spans[-1].length - 1) / fps}
+    return {span.episode: {"span": [span.start, span.stop], **last} for span in spans}
 
 
 def _video_file(meta: Metadata, key: str, files: list[str], where: str, record: Record) -> str:

@@ -19,6 +19,7 @@ from datamodules.episodes.episode import SIDE_NAMES
 INFO = "meta/info.json"
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 _FIELD = re.compile(r"\{(\w+)(?::0?(\d?)d)?\}")
+_EPISODE_LIST = re.compile(r"meta/episodes/chunk-\d+/file-\d+\.parquet")
 
 Record = dict[str, Any]
 
@@ -138,7 +139,7 @@ class Metadata:
     def episode_files(self) -> list[str]:
         if not self.shared_files:
             return [str(self.root / "meta/episodes.jsonl")]
-        if not (files := self._glob("meta/episodes/chunk-*/file-*[0-9].parquet")):
+        if not (files := list(filter(_EPISODE_LIST.fullmatch, self._glob("meta/episodes/*/*.parquet")))):
             raise DataError(
                 f"{self.root / 'meta/episodes'}: holds no chunk-*/file-*.parquet. Was the writer finalised?"
             )

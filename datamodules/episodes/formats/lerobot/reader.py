@@ -5,6 +5,7 @@ The rows are trusted, and the list of episodes is checked against them. An episo
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -77,7 +78,7 @@ class _Reader:
         with Problems() as problems:
             for file in self.meta.existing("data_path"):
                 with open_parquet(file) as content:
-                    numbers = Rows(file, content, self.meta.features).indices("episode_index")
+                    numbers = Rows(file, content, self.meta.features).indices("episode_index", slice(None))
                 starts = np.flatnonzero(np.diff(numbers, prepend=numbers[:1] - 1)).tolist()
                 for start, stop in pairwise([*starts, len(numbers)]):
                     number = int(numbers[start])
@@ -111,7 +112,8 @@ class _Reader:
                 with problems.collect(), open_parquet(file) as content:
                     rows = Rows(file, content, self.meta.features)
                     keys, left_out = self._keys_of(rows)
-                    found = [self._episode(number, rows, keys, left_out) for number in numbers]
+                    motion = _motion_of(rows, keys)
+                    found = [self._episode(number, rows, keys, left_out, motion) for number in numbers]
                 yield from found
 
     def _keys_of(self, rows: Rows) -> tuple[list[str], dict[str, str]]:
@@ -128,11 +130,13 @@ class _Reader:
                 keys.append(key)
         return keys, left_out
 
-    def _episode(self, number: int, rows: Rows, keys: list[str], left_out: dict[str, str]) -> Episode:
+    def _episode(
+        self, number: int, rows: Rows, keys: list[str], left_out: dict[str, str], motion: list[np.ndarray]
+    ) -> Episode:
         where, part = f"{rows.file}: episode {number}", self.places[number].rows
         length = len(range(rows.count)[part])
         self._check_length(number, rows.file, length)
-        if "episode_index" in rows.types and (others := set(rows.indices("episode_index")[part].tolist()) - {number}):
+        if "episode_index" in rows.types and (others := set(rows.indices("episode_index", part).tolist()) - {number}):
             raise DataError(f"{where}: has rows of episode {min(others)}, whose pictures are in another file.")
 
         def load(key: str) -> Column:
@@ -145,7 +149,7 @@ class _Reader:
         for key in (ACTION, STATE):
             if isinstance(values := columns.get(key), np.ndarray):
                 finite(f"{where}: {key}", values)
-        numbers = rows.indices("task_index")[part]
+        numbers = rows.indices("task_index", part)
         if unknown := set(numbers.tolist()) - self.tasks.keys():
             raise DataError(f"{where}: has task_index {min(unknown)}, which {self.meta.task_file} does not list.")
         times = self._times(where, rows, part, length)
@@ -158,7 +162,7 @@ class _Reader:
             fps=self.meta.fps,
             columns=columns | times | {"task": _text_of(numbers, self.tasks)},
             cameras={key: self._footage(key, number, rows) for key in self.cameras},
-            digest=self._digest(rows, keys, part) or digest_of([np.array([number, length])]),
+            digest=digest_of([column[part] for column in motion]),
             side=self.sides[number],
             task_numbers={self.tasks[task]: task for task in np.unique(numbers).tolist()},
             left_out=self.left_out | (left_out if self.request.keys is None else {}),
@@ -166,8 +170,8 @@ class _Reader:
 
     def _times(self, where: str, rows: Rows, part: slice, length: int) -> dict[str, Column]:
         """`frame_index` and `timestamp`, which are made up where the file has none."""
-        frames = rows.indices("frame_index")[part] if "frame_index" in rows.types else np.arange(length)
-        times = rows.scalars("timestamp")[part] if "timestamp" in rows.types else frames / self.meta.fps
+        frames = rows.indices("frame_index", part) if "frame_index" in rows.types else np.arange(length)
+        times = rows.scalars("timestamp", part) if "timestamp" in rows.types else frames / self.meta.fps
         if (backwards := (np.diff(frames) <= 0) | (np.diff(times) < 0)).any():
             raise DataError(
                 f"{where}: frame_index or timestamp does not rise at row {backwards.argmax() + 1} of the episode. "
@@ -175,27 +179,12 @@ class _Reader:
             )
         return {"timestamp": times.astype(np.float32), "frame_index": frames}
 
-    def _digest(self, rows: Rows, keys: list[str], part: slice) -> str:
-        """Of the action and the state, whichever features were asked for, so that annotations can be added.
-
-        A dataset that lacks those two names has the same in parts, such as `action.left_arm`.
-        """
-        chosen = [key for key in (ACTION, STATE) if key in keys]
-        if len(chosen) < 2:
-            chosen = sorted(key for key in keys if "action" in key or "state" in key) or sorted(keys)
-        arrays = []
-        for key in chosen:
-            try:
-                column = rows.column(key)
-            except DataError:  # an uneven column is an error only for those who ask for it
-                continue
-            if not isinstance(column, Text):
-                arrays.append(column[part])
-        return digest_of(arrays) if arrays else ""
-
     def _footage(self, key: str, number: int, rows: Rows) -> Footage:
         if key in self.videos:
-            return self.videos[key][number]
+            footage = self.videos[key][number]
+            if "frame_index" in rows.types:
+                return footage
+            return footage._replace(options=footage.options | {"may_start_late": True})
         if key not in rows.types:
             raise DataError(f"{rows.file}: has no column for the camera {key}. Leave it out with cameras=.")
         if key not in self.first_images:
@@ -213,6 +202,21 @@ class _Reader:
         options = {"column": key, "dtype": as_depth(images.where(0), values).dtype.name}
         scale = cameras.image_depth_scale(self.meta, key, values.dtype.kind == "f")
         return Footage("parquet", file, images.size, options, scale)
+
+
+def _motion_of(rows: Rows, keys: list[str]) -> list[np.ndarray]:
+    """The action and the state, whichever features were asked for. A key made of these survives new annotations.
+
+    A dataset that lacks those two names has the same in parts, such as `action.left_arm`.
+    """
+    chosen = [key for key in (ACTION, STATE) if key in keys]
+    if len(chosen) < 2:
+        chosen = sorted(key for key in keys if "action" in key or "state" in key) or sorted(keys)
+    columns = []
+    for key in chosen:
+        with suppress(DataError):  # an uneven column is an error only for those who ask for it
+            columns.append(rows.column(key))
+    return [column for column in columns if not isinstance(column, Text)]
 
 
 def _text_of(numbers: np.ndarray, words: list[str] | dict[int, str]) -> Text:

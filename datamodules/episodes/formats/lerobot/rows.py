@@ -50,16 +50,16 @@ class Rows:
             self._columns[key] = self._text(values) if _is_text(_plain(values.type)) else self._numbers(key, values)
         return self._columns[key]
 
-    def scalars(self, key: str) -> np.ndarray:
-        """A column of one finite number a row."""
+    def scalars(self, key: str, part: slice) -> np.ndarray:
+        """Some rows of a column of one finite number a row."""
         values = self.column(key)
-        if isinstance(values, Text) or values.size != self.count or not np.isfinite(values).all():
+        if isinstance(values, Text) or values.size != self.count or not np.isfinite(values[part]).all():
             raise DataError(f"{self.file}: {key} must hold one finite number in each row.")
-        return values.reshape(-1)
+        return values[part].reshape(-1)
 
-    def indices(self, key: str) -> np.ndarray:
-        """A column of one whole number a row. Some writers store those as floats."""
-        if (values := self.scalars(key)).dtype.kind == "f" and (values % 1).any():
+    def indices(self, key: str, part: slice) -> np.ndarray:
+        """Some rows of a column of one whole number a row. Some writers store those as floats."""
+        if (values := self.scalars(key, part)).dtype.kind == "f" and (values % 1).any():
             raise DataError(f"{self.file}: {key} must hold whole numbers, not {values[values % 1 != 0][0]}.")
         return values.astype(np.int64, copy=False)
 
