@@ -31,7 +31,8 @@ $(LOWEST)/.installed: pyproject.toml .ci/lowest.py
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/python .ci/lowest.py > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/pins.txt --editable ".[dev]"
+	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST) \
+		--constraint $(LOWEST)/pins.txt --editable ".[dev]"
 	touch $@
 
 test-lowest: $(LOWEST)/.installed
