@@ -27,6 +27,8 @@ class Source:
 
     A group that was trained on under any of its former keys stays in train.
     """
+    stores_former_groups = False
+    """Whether stored splits list those keys too, so that a group is known again by any one of its runs."""
     origins: np.ndarray | None = None
     """For each run, the number of the input it came from. Needed for given splits."""
     run_lengths: np.ndarray | None = None

@@ -80,6 +80,7 @@ class CheckedScene:
     folder: str
     key: str
     room: str | None
+    room_key: str | None
     fps: float
     views: Sequence[CheckedView]
     sides: np.ndarray

@@ -25,7 +25,8 @@ MILLIMETRE = 0.001
 
 def check_scene(path: Path, scene: Scene) -> CheckedScene:
     """Checks the scene that a reader made from `path`."""
-    if not isinstance(scene, Scene) or not scene.views or not all(isinstance(view, View) for view in scene.views):
+    has_views = isinstance(scene, Scene) and isinstance(scene.views, Sequence) and len(scene.views) > 0
+    if not has_views or not all(isinstance(view, View) for view in scene.views):
         raise TypeError(f"A reader must return a Scene with a list of View, or None. For {path} it did not.")
     stored = scene if isinstance(scene, StoredScene) else None
     folder = stored.folder if stored else path if path.is_dir() else path.parent
@@ -47,6 +48,7 @@ def check_scene(path: Path, scene: Scene) -> CheckedScene:
         folder=str(folder),
         key=stored.key if stored else _key(path, folder, views[0]),
         room=None if scene.room is None else str(scene.room),
+        room_key=stored.room_key if stored else None,
         fps=float(scene.fps),
         views=views,
         sides=compact(sides),

@@ -1,8 +1,9 @@
 """What may not be divided between splits: a room, a recording and its copies, or with `split_by="frame"` an image."""
 
 import os
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,16 +18,18 @@ from datamodules.core.splitting.recordings import digests_of
 from datamodules.multiview.checked import CheckedScene, CheckedView, Names
 
 SAMPLE_BYTES = 1 << 14
+_DOWNSCALED = re.compile(r"(?<=/images)_\d+(?=/)")
 
 
 def _digest(*parts: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(b"\0".join(parts))
 
 
-def _joined(keys: Sequence[Sequence[str]], preferred: Collection[str] = ()) -> np.ndarray:
+def _joined(keys: Sequence[Sequence[str]], votes: Sequence[int] | None = None) -> np.ndarray:
     """Given several keys for each item: one key for all items that share a digest, even by way of other items.
 
-    It is the least of their first keys, or of those that are `preferred` if they have any.
+    It is the first key of the item with the most `votes`, and among those the one with the least digest, so that
+    names decide only between keys of one digest.
     """
     firsts, flat = np.array([own[0] for own in keys]), np.array([key for own in keys for key in own])
     counts = [len(own) for own in keys]
@@ -34,18 +37,26 @@ def _joined(keys: Sequence[Sequence[str]], preferred: Collection[str] = ()) -> n
     digest_of_first = digest_of_key[offsets_of(counts)[:-1]]
     links = coo_array((np.ones(len(flat)), (np.repeat(digest_of_first, counts), digest_of_key)), (len(digests),) * 2)
     group = connected_components(links, directed=False)[1][digest_of_first]
-    second_choice = np.array([key not in preferred for key in firsts.tolist()])
-    order = np.lexsort((firsts, second_choice, group))
+    order = np.lexsort((firsts, digest_of_first, np.negative(votes or [0] * len(keys)), group))
     best = order[np.diff(group[order], prepend=-1) != 0]
     return firsts[best][group]
 
 
 def scene_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
-    """The group of each scene. A room is known by its name, so that adding or removing a scan of it moves nothing."""
-    rooms = {x.room: f"{x.room}#{_digest(b'room', os.fsencode(x.room))}" for x in scenes if x.room is not None}
-    keys = [[scene.key] if scene.room is None else [rooms[scene.room], scene.key] for scene in scenes]
-    links = _links_by_image(scenes)
-    return _joined([own + links[number] for number, own in enumerate(keys)], set(rooms.values()))
+    """The group of each scene. Where copies join rooms, the one with the most scans stands for them all."""
+    keys = [
+        [*_room_keys(scene), scene.key, *links] for scene, links in zip(scenes, _links_by_image(scenes), strict=True)
+    ]
+    scans = Counter(own[0] for scene, own in zip(scenes, keys, strict=True) if scene.room is not None)
+    return _joined(keys, [scans[own[0]] for own in keys])
+
+
+def _room_keys(scene: CheckedScene) -> list[str]:
+    """A room's name joins its scans. It is also the room's key, unless the format has one that survives a rename."""
+    if scene.room is None:
+        return []
+    by_name = f"{scene.room}#{_digest(b'room', os.fsencode(scene.room))}"
+    return [scene.room_key or by_name, by_name]
 
 
 def _links_by_image(scenes: Sequence[CheckedScene]) -> list[list[str]]:
@@ -102,13 +113,29 @@ def _image_keys(folder: str, view: CheckedView, in_rig: bool) -> list[str]:
     return [f"{name.rpartition(os.sep)[2]}#{digest}" for name, digest in zip(names, digests, strict=True)]
 
 
+def _links_by_place(scene: CheckedScene) -> list[list[str]]:
+    """For each frame, a key for the path and the pose of each of its images. `images_4/` counts as `images/`.
+
+    These join what its bytes do not: a downscaled or re-encoded image, and one that looks like others.
+    """
+    links: list[list[str]] = [[] for _ in range(len(scene))]
+    for view in scene.views:
+        if view.colour.storage == "files":
+            files = _image_files(os.path.realpath(scene.folder), view)
+            for own, file, pose in zip(links, files, view.poses.astype("<f4"), strict=True):
+                place = _DOWNSCALED.sub("", file.rpartition(".")[0] or file)
+                own.append(f"#{_digest(os.fsencode(place), pose.tobytes())}")
+    return links
+
+
 def frame_keys(scenes: Sequence[CheckedScene]) -> np.ndarray:
     """The group of each frame of each scene. Frames that have an image in common, in any view, are one group."""
     keys: list[list[str]] = []
     for scene in scenes:
         name = scene.key.rpartition("#")[0]
         images = zip(*(_image_keys(scene.folder, view, len(scene.views) > 1) for view in scene.views), strict=True)
-        keys += [[f"{name}/{key}" for key in own] for own in images]
+        for own, links in zip(images, _links_by_place(scene), strict=True):
+            keys.append([*(f"{name}/{key}" for key in own), *links])
     return _joined(keys)
 
 

@@ -1,9 +1,6 @@
 """The multi-view DataModule."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -12,7 +9,7 @@ import torch
 
 from datamodules.core.errors import DataError, flag, image_size_of, one_of, whole
 from datamodules.core.lightning.arguments import CommonArguments
-from datamodules.core.lightning.hparams import plain
+from datamodules.core.lightning.hparams import imported_function, plain
 from datamodules.core.lightning.module import DataModule
 from datamodules.core.source import Batch
 from datamodules.core.storage.paths import Input, PathArgument, absolute
@@ -31,11 +28,9 @@ if TYPE_CHECKING:
 
 
 def _function(name: str, value: Any) -> Callable[..., Any] | None:
-    """Checks an argument that is a function. A checkpoint gives its name, which never makes us import anything."""
+    """Checks an argument that is a function. A checkpoint gives its name."""
     if isinstance(value, str):
-        module, _, path = value.partition(":")
-        with suppress(KeyError, AttributeError):
-            value = reduce(getattr, path.split("."), sys.modules[module])
+        value = imported_function(value) or value
     if value is not None and not callable(value):
         raise ValueError(
             f"{name} must be a function, not {value!r}. If a checkpoint named it, import its module or pass it again."

@@ -2,13 +2,13 @@
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from datamodules.core.errors import DataError, Problems
+from datamodules.core.errors import DataError, Problems, reading
 from datamodules.media.codecs import JPEG, PNG, image_header
 from datamodules.media.images import DepthFiles, MaskFiles, read_header
 from datamodules.media.pixels import Header, checked_size
@@ -19,8 +19,17 @@ from datamodules.multiview.formats.files import depth_files
 SHORT_HEADER_BYTES = 4096
 
 
-def _is_pixels(content: Any) -> bool:
-    return isinstance(content, np.ndarray) and content.ndim > 1
+def _names_or_pixels(where: Path, kind: str, content: Any) -> Any:
+    """What a reader handed over, as a list of file names or as one array. It may be a tensor, or one array a frame."""
+    if isinstance(content, np.ndarray) and content.ndim > 1:
+        return content
+    if isinstance(content, str | os.PathLike) or not isinstance(content, Iterable):
+        raise DataError(f"{where}: {kind} must be one file name or one picture for each frame, not {content!r}.")
+    frames = list(content)
+    if all(frame is None or isinstance(frame, str | os.PathLike) for frame in frames):
+        return frames
+    with reading(where, f"{kind} of one size", TypeError):
+        return np.stack(frames)
 
 
 def _check_count(where: Path, kind: str, content: Any, count: int) -> None:
@@ -33,7 +42,9 @@ def check_colour(
 ) -> tuple[Pictures, np.ndarray]:
     """The colour pictures, and the size of each as the calibration sees it."""
     count = len(K)
-    if _is_pixels(images):
+    if not isinstance(images, str | os.PathLike):
+        images = _names_or_pixels(where, "colour", images)
+    if isinstance(images, np.ndarray):
         if images.ndim != 4 or images.shape[3] != 3 or images.dtype != np.uint8:
             raise DataError(f"{where}: images are {images.dtype} {images.shape}, where uint8 (N, H, W, 3) is needed.")
         _check_count(where, "colour", images, count)
@@ -143,8 +154,9 @@ def check_companion(
     """A view's "depth" or "masks". None if no frame has any."""
     if content is None:
         return None
+    content = _names_or_pixels(where, kind, content)
     _check_count(where, kind, content, len(sizes))
-    if _is_pixels(content):
+    if isinstance(content, np.ndarray):
         if content.ndim != 3 or content.dtype.kind not in "biuf":
             raise DataError(f"{where}: {kind} is {content.dtype} {content.shape}, where numbers (N, h, w) are needed.")
         first, file, size = 0, where, checked_size(where, *content.shape[1:])

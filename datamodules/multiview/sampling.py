@@ -14,6 +14,10 @@ Selector = Callable[..., Any]
 """`(poses, num_frames, rng) -> frame numbers`. If it has a parameter `anchor`, it is given a frame to include."""
 
 
+def takes_anchor(selector: Selector | None) -> bool:
+    return selector is not None and "anchor" in inspect.signature(selector).parameters
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How clips are taken from a scene. Training draws each clip's stride from `low` to `high`, both included."""
@@ -69,7 +73,7 @@ class ClipPlan:
     ) -> None:
         """`poses` gives the poses of a scene, for the `selector`."""
         self.pools, self.num_frames, self.selector, self.poses = pools, num_frames, selector, poses
-        self._takes_anchor = selector is not None and "anchor" in inspect.signature(selector).parameters
+        self._takes_anchor = takes_anchor(selector)
         none = np.zeros(0, np.int32)
         self._frames = np.concatenate([none, *(pool.frames for pool in pools)], dtype=np.int32)
         self._first_frame = offsets_of([len(pool.frames) for pool in pools])

@@ -18,7 +18,8 @@ class View:
     """One camera's N frames. File names are absolute, or relative to the scene's folder.
 
     Args:
-        images: One image file a frame, one video file, or RGB pixels as uint8 (N, H, W, 3).
+        images: One image file a frame, one video file, or RGB pixels as uint8 (N, H, W, 3). Here and below, a
+            tensor or a list of one array a frame serves as an array.
         poses: Camera-to-world matrices, (N, 4, 4) or (N, 3, 4). A pose that is unknown is NaN.
         K: Intrinsics in pixels: (3, 3), or (N, 3, 3) if they vary. Unknown intrinsics are NaN.
         name: What `cameras` and `reference_camera` call this view. Unset, it is the view's number.
@@ -75,6 +76,7 @@ class StoredScene(Scene):
         folder: What the file names are relative to.
         calibration: The file to name in a message about the cameras.
         key: The recording's `name#digest`.
+        room_key: The `name#digest` of the room, if it has one that survives a rename.
         sources: Every other file or folder whose change would change the scene.
         pose_files: If the one view has a pose file a frame, their names. There are too many of these to look at
             in every set-up, so they are not among `sources`.
@@ -84,6 +86,7 @@ class StoredScene(Scene):
     folder: Path
     calibration: Path
     key: str
+    room_key: str | None = None
     sources: Sequence[FileName] = ()
     pose_files: Sequence[str] | None = None
     barred: Sequence[bool] | None = None

@@ -12,7 +12,7 @@ from datamodules.core.source import expand_runs, offsets_of
 from datamodules.core.splitting.recordings import digests_of
 from datamodules.core.storage.cache import Cache
 from datamodules.multiview.groups import frame_keys, frame_sides, scene_keys
-from datamodules.multiview.sampling import Pool
+from datamodules.multiview.sampling import Pool, takes_anchor
 from datamodules.multiview.source import ChosenScene, ClipOptions, MultiViewSource
 
 
@@ -20,6 +20,7 @@ class SplitByScene(MultiViewSource):
     """A run is a scene. It has rows enough for training or for evaluation, and its split loads the first so many."""
 
     group_name = "scene"
+    stores_former_groups = True  # so that a stored split knows a room by any of its scans, under any name
 
     def __init__(self, found: list[ChosenScene], options: ClipOptions, cache: Cache | None) -> None:
         super().__init__(found, options, cache)
@@ -64,7 +65,7 @@ class SplitByScene(MultiViewSource):
 class SplitByFrame(MultiViewSource):
     """A run is a frame. Each split takes its clips from its own frames of a scene, under some of those frames' rows.
 
-    Evaluation uses every frame of its split, so it takes no stride.
+    Evaluation uses every frame of its split, so it takes no stride, and each frame is a selector's anchor once.
     """
 
     group_name = "image"
@@ -96,7 +97,7 @@ class SplitByFrame(MultiViewSource):
         return 1  # its images still count in the leak check
 
     def pools(self, sides: np.ndarray) -> Iterator[Pool]:
-        unused = np.zeros(NOWHERE, np.int64)
+        unused, each_is_an_anchor = np.zeros(NOWHERE, np.int64), takes_anchor(self.options.selector)
         for number, item in enumerate(self.scenes):
             own, rows_each = sides[self._first_run[number] : self._first_run[number + 1]], self._rows_per_frame[number]
             for side in set(own.tolist()) - {NOWHERE}:
@@ -107,6 +108,8 @@ class SplitByFrame(MultiViewSource):
                     frames = np.flatnonzero(own == side)
                     sampling = replace(item.sampling, low=1, high=1, to_the_end=True)
                     clips = sampling.evaluation_clips(len(frames))
+                    if clips and each_is_an_anchor:
+                        clips = len(frames)
                 if not clips:
                     unused[side] += 1
                     continue

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from datamodules import DataError, MultiViewDataModule
-from tests.multiview.formats import assert_close, clip, save
+from tests.multiview.formats import assert_close, clip, frames_in, save
 
 pycolmap = pytest.importorskip("pycolmap")
 
@@ -147,3 +147,16 @@ def test_a_binary_file_that_is_cut_or_declares_too_much_is_refused(tmp_path, nam
         file.write_bytes(damaged)
         with pytest.raises(DataError, match=name):
             MultiViewDataModule({"test": tmp_path}, 1).setup()
+
+
+def test_nerfstudios_lists_hold_out_the_frames_of_a_rig(tmp_path):
+    write(tmp_path, reconstruction(cameras=2))  # frames 7 to 11
+    trained = [f"cam{camera}/{frame}.png" for camera in (1, 2) for frame in (7, 8, 9)]
+    (tmp_path / "train_list.txt").write_text("\n".join(trained))
+    (tmp_path / "test_list.txt").write_text("\ufeffcam2\\8.png \r\n\r\n./cam1/11.png\r\n")
+    for split_by, tested in (("scene", []), ("frame", [1, 4])):
+        module = MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0), split_by=split_by)
+        assert (frames_in(module.train_dataloader()), frames_in(module.test_dataloader())) == ([0, 2], tested)
+    (tmp_path / "test_list.txt").write_text("11.png")
+    with pytest.raises(DataError, match=r"test_list\.txt: lists 11\.png"):
+        clip(tmp_path, num_frames=1)

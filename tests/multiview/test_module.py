@@ -5,6 +5,7 @@ import torch
 
 from datamodules import Context, DataError, MultiViewDataModule, write_sample
 from datamodules.media import images
+from datamodules.multiview import Scene, View
 from datamodules.testing import DataModuleContract, Probe, assert_same, quiet_trainer
 from tests.devices import META, watch
 from tests.multiview.formats import clip, edit_json, shoot, warp_error, write_nerf, write_tum
@@ -214,3 +215,24 @@ def test_overrides_may_name_the_folders_of_a_url(tmp_path):
     fsspec.filesystem("memory").put(str(tmp_path), "/multiview", recursive=True)
     batch = clip("memory://multiview", num_frames=5, overrides={"memory://multiview/b": {"frame_stride": 2}})
     assert batch["frame_indices"][:, -1].tolist() == [4, 8]
+
+
+@pytest.mark.parametrize("unstated", [("w", "h"), ("w", "h", "cx", "cy")])
+def test_calibration_that_states_no_size_is_for_the_listed_images_and_not_the_downscaled(tmp_path, unstated):
+    (write_nerf(tmp_path, shoot(1)) / "images").rename(tmp_path / "images_4")
+    full = {"fl_x": 120, "fl_y": 112, "cx": 64, "cy": 48}
+    edit_json(tmp_path / "transforms.json", **full | dict.fromkeys(unstated))
+    assert clip(tmp_path, num_frames=1)["cams"].K[0, 0, 0].tolist() == [[30, 0, 15.5], [0, 28, 11.5], [0, 0, 1]]
+
+
+@pytest.mark.parametrize("form", [torch.from_numpy, list, iter])
+def test_a_reader_may_hand_over_tensors_or_one_array_a_frame(tmp_path, form):
+    shot = shoot(2)
+
+    def read(form):
+        view = View(form(shot.rgb), shot.poses, shot.K, depth=form(shot.millimetres), masks=form(shot.millimetres > 0))
+        return clip(tmp_path, num_frames=1, reader=lambda path: Scene([view]))
+
+    assert_same(read(form), read(np.asarray))
+    with pytest.raises(DataError, match="colour of one size"):
+        read(lambda frames: [frames[0], frames[1, 1:]])

@@ -8,7 +8,7 @@ import pytest
 from datamodules import DataError, MultiViewDataModule
 from datamodules.multiview import Scene, View
 from datamodules.testing import DataModuleContract
-from tests.multiview.formats import edit_json, frames_in, shoot, write_nerf, write_scannet, write_seven_scenes
+from tests.multiview.formats import edit_json, frames_in, save, shoot, write_nerf, write_scannet, write_seven_scenes
 
 SHOT = shoot(40)
 NAMES = [f"images/{frame}.png" for frame in range(40)]
@@ -63,7 +63,7 @@ def test_a_clip_holds_frames_of_one_side_and_evaluation_sees_all_of_its_own(capt
     module = by_frame(capture, 3, fractions=(0.7, 0.2, 0.1), **options)
     assert set(frames_in(batch for _ in range(4) for batch in module.train_dataloader())) <= set(train)
     for seen, own in zip(frames_by_split(module)[1:], (val, test), strict=True):
-        assert set(seen) <= set(own) if "select_frames" in options else seen == own
+        assert seen == own
     assert len(module.indices("train")) == options.get("clips_per_scene", len(train) // 3)
     assert [len(module.groups(split)) for split in ("train", "val", "test")] == [len(train), len(val), len(test)]
 
@@ -184,3 +184,48 @@ def test_a_folder_name_that_is_not_utf8_keeps_its_side_in_a_split_file(tmp_path,
         for seed in (0, 1)
     )
     assert np.array_equal(first.groups("val"), later.groups("val"))
+
+
+@pytest.mark.parametrize("listed", ["images/3.png", "images_2/3.png", "images/3.jpg"])
+def test_a_blank_downscaled_or_reencoded_image_is_still_that_image(tmp_path, listed):
+    shot = shoot(6)
+    shot.rgb[:] = 0
+    write_nerf(tmp_path, shot)
+    if not (tmp_path / listed).exists():
+        save(tmp_path / listed, shot.rgb[3, ::2, ::2])
+    val = write_part(tmp_path, tmp_path / "val.json", [3])
+    val.write_text(val.read_text().replace("images/3.png", listed))
+    with pytest.raises(DataError, match="train and val share 1 group"):
+        by_frame({"train": tmp_path / "transforms.json", "val": val}, image_size=8).setup()
+
+
+def test_renaming_copying_or_extending_a_room_of_sequences_moves_nothing(tmp_path):
+    for room, sequence in np.ndindex(6, 2):
+        write_seven_scenes(tmp_path / f"room{room}/seq-{sequence + 1:02}", shoot(1, room + sequence / 3))
+    before = MultiViewDataModule(tmp_path, 1).summary()["fingerprint"]
+    for room in range(6):
+        folder = (tmp_path / f"room{room}").rename(tmp_path / f"renamed{9 - room}")
+        shutil.copytree(folder / "seq-02", tmp_path / f"a part of {room}/seq-02")
+        write_seven_scenes(folder / "seq-03", shoot(1, room + 2 / 3))
+    assert MultiViewDataModule(tmp_path, 1).summary()["fingerprint"] == before
+
+
+@pytest.mark.parametrize("stored_in", ["checkpoint", "split file"])
+@pytest.mark.parametrize(
+    ("write", "name"), [(write_scannet, "scene{room:04}_{scan:02}"), (write_seven_scenes, "room{room}/seq-{scan:02}")]
+)
+def test_a_stored_split_knows_a_room_by_any_scan_under_any_name(tmp_path, caplog, write, name, stored_in):
+    for scan in range(2):
+        write(tmp_path / "all" / name.format(room=0, scan=scan), shoot(1, scan))
+    options = {"fractions": (1, 0, 0), "split_file": tmp_path / "split.json" if stored_in == "split file" else None}
+    state = MultiViewDataModule(tmp_path / "all", 1, **options).state_dict()
+    same, copy = (
+        MultiViewDataModule(path, 1, **options)
+        for path in (tmp_path / "all", {"test": write(tmp_path / "copy" / name.format(room=7, scan=1), shoot(1, 1))})
+    )
+    for module in (same, copy) if stored_in == "checkpoint" else ():
+        module.load_state_dict(state)
+    same.setup()
+    assert "compared with" not in caplog.text
+    with pytest.raises(DataError, match="were in train"):
+        copy.setup()

@@ -58,19 +58,25 @@ def plain(value: Any) -> Any:
     return getattr(value, "name_or_path", "") or f"<{type(value).__name__} object>"
 
 
+def imported_function(name: str) -> Any:
+    """The function that `plain` gave this name, or None. A checkpoint never makes us import anything."""
+    module, _, path = name.partition(":")
+    try:
+        return reduce(getattr, path.split("."), sys.modules[module])
+    except (KeyError, AttributeError):
+        return None
+
+
 @dataclass(frozen=True)
 class NamedHook:
-    """A transform that a checkpoint knows by name. A checkpoint never makes us import anything."""
+    """A transform that a checkpoint knows by name."""
 
     name: str
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
-        module, _, path = self.name.partition(":")
-        try:
-            hook: Any = reduce(getattr, path.split("."), sys.modules[module])
-        except (KeyError, AttributeError):
+        if (hook := imported_function(self.name)) is None:
             raise ValueError(
                 f"The transform {self.name} is not a function of an imported module, so it cannot be "
                 "restored. Import its module, or pass transform= (None for none) to load_from_checkpoint."
-            ) from None
+            )
         return hook(batch, context)

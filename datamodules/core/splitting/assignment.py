@@ -72,6 +72,14 @@ def remembered_sides(index: RowIndex, stored: RememberedSplit) -> np.ndarray:
     return known
 
 
+def _count_absent(index: RowIndex, stored: RememberedSplit, known: np.ndarray) -> int:
+    """How many stored keys stand for nothing in the data. `known` is the stored side of each group."""
+    if index.former_keys is None or not index.source.stores_former_groups:
+        return max(0, len(stored.keys) - int((known != NOWHERE).sum()))
+    present = np.concatenate([index.identities, identities_of(index.source, index.former_keys)])
+    return int((~np.isin(identities_of(index.source, stored.keys), present)).sum())
+
+
 def _restored(index: RowIndex, rules: SplitRules, placement: Placement, stored: RememberedSplit | None) -> Placement:
     """Puts known groups back on their side, and applies `on_overlap` to trained ones that are declared held out."""
     if stored is None:
@@ -95,7 +103,7 @@ def _restored(index: RowIndex, rules: SplitRules, placement: Placement, stored: 
 
     changes = {
         "new": int(((known == NOWHERE) & index.groups_in(sides < PREDICT)).sum()),
-        "no longer in the data": max(0, len(stored.keys) - int((known != NOWHERE).sum())),
+        "no longer in the data": _count_absent(index, stored, known),
         "kept on their stored side against a fresh split": int(index.groups_in(moved_back).sum()),
         "left out of val and test because they were trained on": leaked,
     }

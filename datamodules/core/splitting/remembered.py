@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from datamodules.core.index import RowIndex
+from datamodules.core.index import RowIndex, identities_of
 from datamodules.core.sides import NOWHERE, PREDICT, TRAIN
 
 
@@ -28,7 +28,12 @@ class RememberedSplit:
         sides = np.full(len(index.keys), NOWHERE, np.uint8)
         np.minimum.at(sides, index.group_of_run, side_of_run)
         placed = sides < PREDICT
-        return cls(index.group_name, index.keys[placed], sides[placed])
+        groups = cls(index.group_name, index.keys[placed], sides[placed])
+        if index.former_keys is None or not index.source.stores_former_groups:
+            return groups
+        runs = (side_of_run < PREDICT) & ~np.isin(identities_of(index.source, index.former_keys), index.identities)
+        keys, first = np.unique(index.former_keys[runs], return_index=True)
+        return groups.joined(cls(index.group_name, keys, sides[index.group_of_run[runs][first]]))
 
     def sides_of(self, keys: np.ndarray) -> np.ndarray:
         """The remembered side of each key; `NOWHERE` for a new one."""

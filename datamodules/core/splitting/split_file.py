@@ -59,13 +59,14 @@ class SplitFile:
 
     def _listing(self, split: Split, listed: RememberedSplit | None) -> RememberedSplit:
         """What the file should list. Groups that this run adds go on their side in the checkpoint, if they have one."""
-        listing = RememberedSplit.of(split.index, split.sides_before_folds).joined(listed)
+        index = split.index
+        listing = RememberedSplit.of(index, split.sides_before_folds).joined(listed)
         if split.checkpoint is None:
             return listing
         ours = np.ones(len(listing.keys), bool) if listed is None else listed.sides_of(listing.keys) == NOWHERE
         if self.added is not None:
             ours |= np.isin(listing.keys, self.added)
-        stored = replace(listing, keys=split.index.keys, sides=remembered_sides(split.index, split.checkpoint))
+        stored = RememberedSplit.of(index, remembered_sides(index, split.checkpoint)[index.group_of_run])
         known = stored.sides_of(listing.keys)
         return replace(listing, sides=np.where(ours & (known != NOWHERE), known, listing.sides))
 

@@ -20,13 +20,15 @@ from datamodules.multiview.formats.colmap_model import (
     read_frames,
     read_images,
 )
-from datamodules.multiview.formats.files import downscaled_folders, is_file, names_in, report_missing
+from datamodules.multiview.formats.files import downscaled_folders, is_file, names_in, read_text, report_missing
 from datamodules.multiview.scene import StoredScene, View, pinhole
 
 MODEL_FOLDERS = ("sparse/0", "sparse", "colmap/sparse/0", ".")
 SUFFIXES = (".bin", ".txt")
 MODEL_FILES = tuple(name + suffix for name in ("cameras", "images", "points3D") for suffix in SUFFIXES)
 UNKNOWN_POSE = (math.nan,) * 7
+SPLIT_LISTS = {"train_list.txt": "train", "val_list.txt": "val", "validation_list.txt": "val", "test_list.txt": "test"}
+"""nerfstudio's files of image names, beside `images/`."""
 
 Sequences = dict[str, list[ModelImage]]
 """The images of each view, frame by frame."""
@@ -153,6 +155,28 @@ def _view(name: str, images: list[ModelImage], cameras: dict[int, ModelCamera], 
     )
 
 
+def _splits(capture: Path, frames: list[list[str]]) -> tuple[list[str | None], list[bool]]:
+    """Given the images of each frame: the split that lists any of them, and whether the train list leaves it out."""
+    splits: list[str | None] = [None] * len(frames)
+    barred = [False] * len(frames)
+    for name, split in SPLIT_LISTS.items():  # test comes last, and so wins
+        if not is_file(capture, name):
+            continue
+        lines = filter(None, map(str.strip, read_text(capture / name).splitlines()))
+        listed = {posixpath.normpath(line.replace("\\", "/")) for line in lines}
+        # A list may name images that COLMAP could not register, but not ones that do not exist.
+        unknown = sorted(listed.difference(*frames))
+        folders = _image_folders(capture)
+        if stray := next((x for x in unknown if not any(is_file(capture / folder, x) for folder in folders)), None):
+            raise DataError(f"{capture / name}: lists {stray}, which is neither in the model nor in {folders[0]}/.")
+        for frame, images in enumerate(frames):
+            if not listed.isdisjoint(images):
+                splits[frame] = split
+            if split == "train":
+                barred[frame] = not listed.issuperset(images)
+    return splits, barred
+
+
 def read_scene(path: Path, skip_missing: bool) -> StoredScene:
     model = _model_in(path) or path
     capture, suffix = _capture_of(model), _suffix(model)
@@ -178,10 +202,14 @@ def read_scene(path: Path, skip_missing: bool) -> StoredScene:
     kept = [x for x in range(len(first)) if all(view[x].name not in missing for view in sequences.values())]
     if not kept:
         raise DataError(f"{listing}: no frame has all of its images.")
+    splits, barred = _splits(capture, [[view[x].name for view in sequences.values()] for x in range(len(first))])
+    beside_images = [capture / name for name in ("masks", *folders, *SPLIT_LISTS)]
     return StoredScene(
         [_view(name, [view[x] for x in kept], cameras, capture, folder) for name, view in sequences.items()],
+        splits=[splits[x] for x in kept],
+        barred=[barred[x] for x in kept],
         folder=capture,
         calibration=calibration,
         key=key,
-        sources=[listing, rig, *(path / name for name in MODEL_FOLDERS), *(capture / x for x in ("masks", *folders))],
+        sources=[listing, rig, *(path / name for name in MODEL_FOLDERS), *beside_images],
     )

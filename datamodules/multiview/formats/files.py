@@ -47,11 +47,14 @@ def split_fields(line: str) -> list[str]:
     return line.translate(_SEPARATORS).split()
 
 
+def read_text(file: Path) -> str:
+    with reading(file, "UTF-8 text"):
+        return _read_bytes(file).decode("utf-8-sig")
+
+
 def read_lines(file: Path) -> Iterator[tuple[int, list[str]]]:
     """The number and the fields of each line that is neither blank nor a `#` comment."""
-    with reading(file, "UTF-8 text"):
-        lines = _read_bytes(file).decode("utf-8-sig").splitlines()
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(file).splitlines(), 1):
         fields = split_fields(line)
         if fields and not fields[0].startswith("#"):
             yield number, fields
@@ -89,12 +92,11 @@ def read_pose_files(folder: str | Path, names: Sequence[str]) -> np.ndarray:
     return poses
 
 
-def key_from_pose_files(
-    name: str, poses: np.ndarray, files: Sequence[str], folder: Path, image: str
-) -> tuple[str, list[Path]]:
-    """A recording's key, and the few pose files that it depends on."""
-    chosen = np.linspace(0, len(poses) - 1, 4).astype(int)
-    return recording_key(name, poses[chosen], folder / image), [folder / files[frame] for frame in chosen]
+def key_from_pose_files(name: str, folder: Path, files: Sequence[str], image: str) -> tuple[str, list[Path]]:
+    """A recording's key, and the few files that it depends on."""
+    chosen = [files[frame] for frame in np.linspace(0, len(files) - 1, 4).astype(int)]
+    key = recording_key(name, read_pose_files(folder, chosen), folder / image)
+    return key, [folder / file for file in (*chosen, image)]
 
 
 def as_poses(where: object, matrices: Any, count: int) -> np.ndarray:

@@ -140,11 +140,17 @@ def _focal(frame: Frame, axis: str, extent: float) -> float | None:
     return None if angle is None else extent / 2 / math.tan(float(angle) / 2)
 
 
+def _downscaling(listed: str, found: str) -> int:
+    """The factor in the name of a folder such as `images_4`, if that stands in for the listed one."""
+    folders = zip(_slashed(listed).split("/")[:-1], found.split("/"), strict=False)
+    return next((int(other.rpartition("_")[2]) for folder, other in folders if other != folder), 1)
+
+
 def _size(frame: Frame, folder: Path, image: str) -> tuple[float, float]:
-    """The size that the frame's intrinsics are for. Where the file is silent, that is the image's own."""
+    """The size that the frame's intrinsics are for. Where the file is silent, that is the listed image's own."""
     if "h" in frame and "w" in frame:
         return float(frame["h"]), float(frame["w"])
-    height, width = read_header(folder / image).size
+    height, width = (side * _downscaling(frame["file_path"], image) for side in read_header(folder / image).size)
     return float(frame.get("h", height)), float(frame.get("w", width))
 
 
@@ -179,7 +185,8 @@ def _view(file: Path, frames: list[Frame], images: list[str], poses: np.ndarray)
     K = pinhole(*np.array([_intrinsics(frame, *size) for frame, size in zip(frames, sizes, strict=True)]).T)
     distortion, fisheye = zip(*(_lens(file, frame) for frame in frames), strict=True)
     view = View(images, poses, K, distortion=distortion, fisheye=fisheye, on_white=True)
-    if any("h" in frame or "w" in frame or "cx" not in frame or "cy" not in frame for frame in frames):
+    downscaled = _downscaling(frames[0]["file_path"], images[0]) > 1
+    if downscaled or any("h" in frame or "w" in frame or "cx" not in frame or "cy" not in frame for frame in frames):
         view.size = sizes
     view.masks = _companions(file, frames, "mask_path")
     view.depth = depth = _companions(file, frames, "depth_file_path", "depth_path")

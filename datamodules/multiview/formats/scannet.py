@@ -85,7 +85,7 @@ def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
         view.depth_K = resized_K(depth_K, _calibrated_size(depth_K, sample, [DEPTH_SIZE]), read_header(sample).size)
 
     name = folder.resolve().name
-    key, key_files = key_from_pose_files(name, poses, pose_names, folder, first)
+    key, key_files = key_from_pose_files(name, folder, pose_names, first)
     scan = _SCAN.search(name)
     matrices = [
         f"intrinsic/{kind}_{sensor}.txt" for kind in ("intrinsic", "extrinsic") for sensor in ("color", "depth")

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from datamodules.core.errors import DataError
@@ -40,10 +41,33 @@ def _stated_split(room: Path, sequence: int) -> str | None:
     return stated
 
 
-def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
+def _frame_files(folder: Path) -> defaultdict[str, dict[int, str]]:
+    """The "color", "depth" and "pose" files, each by their frame number."""
     files: defaultdict[str, dict[int, str]] = defaultdict(dict)
     for match in filter(None, map(_FRAME.fullmatch, sorted(names_in(folder)))):
         files[match[2].lower()][int(match[1])] = match[0]
+    return files
+
+
+def _room_key(room: Path) -> tuple[str | None, list[Path]]:
+    """A room's key, and what it depends on. Any folder name may stand for a room, so its first sequence identifies it.
+
+    That is the first on disk that can be read, whether or not it is among the inputs.
+    """
+    sources = [room]
+    for _, name in sorted((int(match[1]), match.string) for match in map(_SEQUENCE.match, names_in(room)) if match):
+        sources.append(room / name)
+        with suppress(DataError):
+            files = _frame_files(room / name)
+            if numbers := sorted(files["color"].keys() & files["pose"].keys()):
+                pose_files = [files["pose"][number] for number in numbers]
+                key, key_files = key_from_pose_files(room.name, room / name, pose_files, files["color"][numbers[0]])
+                return key, sources + key_files
+    return None, sources
+
+
+def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
+    files = _frame_files(folder)
     unposed = sorted(files["color"].keys() - files["pose"].keys())
     report_missing(folder, [f"frame-{number:06}.pose.txt" for number in unposed], skip_missing)
     numbers = sorted(files["color"].keys() & files["pose"].keys())
@@ -65,7 +89,8 @@ def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
     split = _stated_split(real.parent, int(sequence[1])) if sequence else None
     unlisted = bool(sequence) and split is None and (real.parent / SPLIT_FILES["train"]).exists()
     name = f"{real.parent.name}/{real.name}" if sequence else real.name
-    key, key_files = key_from_pose_files(name, poses, pose_files, folder, images[0])
+    key, key_files = key_from_pose_files(name, folder, pose_files, images[0])
+    room_key, room_files = _room_key(real.parent) if sequence else (None, [])
     return StoredScene(
         [view],
         room=real.parent.name if sequence else None,
@@ -74,6 +99,7 @@ def read_scene(folder: Path, skip_missing: bool) -> StoredScene:
         folder=folder,
         calibration=calibration or folder,
         key=key,
-        sources=[*key_files, *candidates, *(real.parent / name for name in SPLIT_FILES.values())],
+        room_key=room_key,
+        sources=[*key_files, *room_files, *candidates, *(real.parent / name for name in SPLIT_FILES.values())],
         pose_files=pose_files,
     )
