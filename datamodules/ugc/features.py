@@ -1,5 +1,6 @@
 """Posts or images, of which each event has its own number, copied once from their mappings into a batch."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from datamodules.core.source import offsets_of
 from datamodules.core.storage.mapped import Mapped
 from datamodules.tensors.buffers import empty_array
+
+SMALL_ITEM_VALUES = 1 << 13  # smaller items cost less to copy twice, in two calls, than once in a call for each row
 
 
 class RaggedFeature:
@@ -39,24 +42,33 @@ class RaggedFeature:
         """The items of the rows end to end, their offsets, and the places that padding them would add."""
         counts = self.counts[rows]
         offsets = offsets_of(counts)
-        out = empty_array((offsets[-1], *self._item_shape), self._dtype)
-        if len(rows):
-            np.concatenate(self.items(rows), out=out)
-        return out, offsets, np.arange(counts.max(initial=0)) >= counts[:, None]
+        return self._joined(rows, offsets[-1]), offsets, np.arange(counts.max(initial=0)) >= counts[:, None]
 
     def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The items of each row, followed by zeros, and which are real."""
         counts = self.counts[rows]
         mask = np.arange(counts.max(initial=0)) < counts[:, None]
         out = empty_array((*mask.shape, *self._item_shape), self._dtype)
-        for row, items in enumerate(self.items(rows)):
-            out[row, : len(items)] = items
+        if math.prod(self._item_shape) < SMALL_ITEM_VALUES:
+            out[mask] = self._joined(rows, counts.sum())
+        else:
+            spans, arrays = self._locate(rows)
+            for row, (origin, start, count) in enumerate(spans):
+                out[row, :count] = arrays[origin][start : start + count]
         out.view(np.uint8)[~mask] = 0  # as bytes, this is a memset
         return out, mask
 
-    def items(self, rows: np.ndarray) -> list[np.ndarray]:
-        """The items of each row, where they lie in the mapping."""
+    def _joined(self, rows: np.ndarray, total: int) -> np.ndarray:
+        """In one call where it can be, because after each call this thread has to win the interpreter back."""
+        (spans, arrays), out = self._locate(rows), empty_array((total, *self._item_shape), self._dtype)
+        first = next(iter(arrays.values()), out)
+        if len(arrays) <= 1 and first.dtype == out.dtype and first.flags.c_contiguous:
+            items = [item for _, start, count in spans for item in range(start, start + count)]
+            return first.take(np.array(items, np.intp), 0, out, "clip")  # "clip" needs no buffer
+        return np.concatenate([arrays[origin][start : start + count] for origin, start, count in spans], out=out)
+
+    def _locate(self, rows: np.ndarray) -> tuple[list[list[int]], dict[int, np.ndarray]]:
+        """The split, first item and count of each row, and the mapped items of those splits."""
         spans = self._spans[rows].tolist()
         origins = {origin for origin, _, _ in spans}
-        arrays = {origin: self._files[origin].array.reshape(-1, *self._item_shape) for origin in origins}
-        return [arrays[origin][start : start + count] for origin, start, count in spans]
+        return spans, {origin: self._files[origin].array.reshape(-1, *self._item_shape) for origin in origins}
