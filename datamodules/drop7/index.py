@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from datamodules.core.errors import Problems, log
+from datamodules.core.errors import Problems
 from datamodules.core.storage.cache import Arrays, Cache
 from datamodules.core.storage.mapped import Mapped
 from datamodules.drop7.records import as_records, scan_games
@@ -38,14 +38,11 @@ def index_games(files: Sequence[Mapped], find_explored: bool, cache: Cache) -> G
 
 
 def _cached_scan(files: list[Mapped], find_explored: bool, cache: Cache) -> list[Arrays]:
-    if sum(len(file.array) for file in files) >= CACHED_FROM:
-        paths = [file.file for file in files]
-        settings = [str(paths[0]), find_explored]
-        try:
-            return [cache.arrays("drop7", paths, lambda: _scan(files, find_explored), settings, layout=SCAN_VERSION)]
-        except OSError as error:
-            log.warning("The Drop7 index cannot be cached, so every setup() scans the files: %s", error)
-    return list(_scan(files, find_explored))
+    if sum(len(file.array) for file in files) < CACHED_FROM:
+        return list(_scan(files, find_explored))
+    paths = [file.file for file in files]
+    settings = [str(paths[0]), find_explored]
+    return [cache.arrays("drop7", paths, lambda: _scan(files, find_explored), settings, layout=SCAN_VERSION)]
 
 
 def _scan(files: list[Mapped], find_explored: bool) -> Iterator[Arrays]:
