@@ -2,6 +2,7 @@
 
 import io
 import re
+from contextlib import suppress
 from typing import IO, Any
 
 import cv2
@@ -15,6 +16,7 @@ from datamodules.media.png import PNG, decode_png
 
 JPEG, EXR = b"\xff\xd8\xff", b"\x76\x2f\x31\x01"
 _END_OF_JPEG = b"\xff\xd9"
+_BYTES_BEFORE_END = "extraneous bytes before marker 0xd9"
 _HARMLESS = re.compile(r"Invalid SOS parameters|unknown JFIF|subsampling|extraneous bytes before marker 0x(?!d[0-79])")
 """What libjpeg says of the sloppy headers that some cameras write. Extra bytes within the picture's data are damage."""
 
@@ -35,7 +37,12 @@ def image_header(where: object, stream: IO[bytes]) -> Header:
         elif start.startswith(PNG):
             image = PngImagePlugin.PngImageFile(stream)
         else:
-            image = Image.open(stream)
+            try:
+                image = Image.open(stream)
+            except Image.UnidentifiedImageError:
+                raise DataError(
+                    f"{where}: cannot be read as an image. It is damaged or of an unknown format."
+                ) from None
         return Header(checked_size(where, image.height, image.width), _orientation(image))
 
 
@@ -69,6 +76,8 @@ def _decode_jpeg(where: object, content: bytes, size: Size | None) -> tuple[np.n
         try:
             return _decode_jpeg_strictly(content, size)
         except (ValueError, KeyError) as error:  # simplejpeg has no name for a rare chroma subsampling
+            if _BYTES_BEFORE_END in str(error) and (found := _decode_without_padding(content, size)) is not None:
+                return found
             is_unusual = isinstance(error, KeyError) or _HARMLESS.search(str(error))
             ends_in_zeros = content.endswith(bytes(64)) and not content.rstrip(b"\0").endswith(_END_OF_JPEG)
             if not is_unusual or ends_in_zeros:
@@ -77,10 +86,22 @@ def _decode_jpeg(where: object, content: bytes, size: Size | None) -> tuple[np.n
     return picture, picture.shape[:2]
 
 
+def _decode_without_padding(content: bytes, size: Size | None) -> tuple[np.ndarray, Size] | None:
+    """Some cameras put zeros before the end marker. They are no damage if the picture is whole without them."""
+    data = content[: content.rfind(_END_OF_JPEG)].rstrip(b"\0")
+    for own_zeros in range(3):
+        with suppress(ValueError):
+            return _decode_jpeg_strictly(data + bytes(own_zeros) + _END_OF_JPEG, size)
+    return None
+
+
 def _decode_jpeg_strictly(content: bytes, size: Size | None) -> tuple[np.ndarray, Size]:
     """Decodes at a half, a quarter or an eighth where that is no smaller than `size`."""
-    height, width = checked_size("its header", *simplejpeg.decode_jpeg_header(content)[:2])
+    height, width, _, subsampling = simplejpeg.decode_jpeg_header(content)
     least_height, least_width = size or (height, width)
+    checked_size("its header", height, width)
+    if subsampling not in ("444", "420", "Gray"):  # libjpeg would leave colour at half of the smaller size on one side
+        least_height, least_width = 2 * least_height, 2 * least_width
     # A scale that does not divide both sides would add a part of a pixel at the edge, and so move the others.
     exact = (n for n in (8, 4, 2) if height % n == width % n == 0)
     scale = next((n for n in exact if height // n >= least_height and width // n >= least_width), 1)

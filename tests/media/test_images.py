@@ -91,6 +91,21 @@ def test_padding_after_a_jpeg_is_no_damage(tmp_path):
     assert np.array_equal(one(tmp_path, content + bytes(500)), one(tmp_path, content))
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+def test_zeros_before_the_end_marker_are_damage_only_in_place_of_data(tmp_path, progressive):
+    for number in range(5):
+        content = saved(Image.fromarray(picture(number)), "JPEG", progressive=progressive)
+        assert np.array_equal(one(tmp_path, content[:-2] + bytes(40) + content[-2:]), one(tmp_path, content))
+        with pytest.raises(DataError, match="damaged"):
+            one(tmp_path, content[:-100] + bytes(900) + content[-2:])
+
+
+def test_a_shrunk_jpeg_with_422_subsampling_keeps_its_colours(tmp_path):
+    stripes = np.tile(np.repeat(np.uint8([[200, 80, 80], [80, 130, 130]]), 8, 0), (64, 6, 1))
+    content = saved(Image.fromarray(stripes), "JPEG", quality=95, subsampling=1)
+    assert np.abs(one(tmp_path, content, size=(8, 12)).astype(int) - stripes[::8, ::8]).max() < 35
+
+
 @pytest.mark.parametrize(("width", "height"), [(100_000, 100_000), (0, 5)])
 def test_a_declared_size_is_checked_before_decoding(tmp_path, width, height):
     names, content = write_images(tmp_path, 2), bytearray(encoded(picture(0)))
