@@ -14,7 +14,7 @@ import numpy as np
 from datamodules.core.errors import DataError, Problems
 from datamodules.core.source import offsets_of
 from datamodules.core.storage.cache import Cache
-from datamodules.core.storage.code import file_digest
+from datamodules.core.storage.modules import package_digests
 from datamodules.core.storage.paths import Input
 from datamodules.episodes.episode import DepthScale, Episode, Footage, Text
 
@@ -63,7 +63,7 @@ def cached_table(
     """`read_table`, kept in the cache and mapped from there if the `files` that it reads are many or large."""
     if len(files) < CACHED_FROM_FILES and sum(map(_size_of, files)) < CACHED_FROM_BYTES:
         return read_table(inputs, read)
-    readers = [file_digest(str(file)) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    readers = package_digests(__file__)
     layout = [readers, [str(item.path) for item in inputs]]
     cache = replace(cache, code="")  # the table does not depend on windows, sizes or other arguments
     return EpisodeTable(cache.arrays("episodes", files, lambda: _chunks(inputs, read), settings, layout=layout))

@@ -14,17 +14,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property, lru_cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from datamodules.core.storage.cache import LABEL_BYTES, Cache
-from datamodules.core.storage.code import file_digest
 from datamodules.core.storage.digests import digest, stamp_files
 from datamodules.core.storage.leases import family_of
 from datamodules.core.storage.mapped import map_bytes, marked_writable
+from datamodules.core.storage.modules import package_digests
 from datamodules.core.storage.space import BLOCK, ENTRY_OVERHEAD, room_for
 from datamodules.media.track import Blank, Track, description
 
@@ -44,7 +43,7 @@ def decoder_version() -> str:
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions.append(metadata.version(library))
-    sources = [file_digest(str(file)) for file in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = package_digests(__file__)
     return digest(versions, sources, platform.machine())
 
 
@@ -74,7 +73,8 @@ class _File:
     def __init__(self, path: str, layout: _Layout) -> None:
         self.path, self.layout, self.room = path, layout, 0
         with suppress(OSError), open(path, "rb", buffering=0) as stream:  # noqa: PTH123
-            if room := layout.frames_in(os.fstat(stream.fileno()).st_size):
+            self._status = os.fstat(stream.fileno())
+            if room := layout.frames_in(self._status.st_size):
                 content = marked_writable(map_bytes(stream.fileno(), layout.size_for(room)))
                 self.checksums = np.ndarray(room, "<u8", content, LABEL_BYTES)
                 self.frames = np.ndarray((room, *layout.shape), layout.dtype, content, layout.frames_start)
@@ -83,7 +83,7 @@ class _File:
         self.damaged: set[int] = set()
 
     def verify(self, frame: int) -> bool:
-        """Whether a frame is present. Each process checks that once."""
+        """Whether a frame is present. A process checks that once, unless it wrote the frame itself."""
         if frame >= self.room or not (stated := self.checksums[frame]):
             return False
         if stated != _checksum(frame, self.frames[frame]):
@@ -97,9 +97,18 @@ class _File:
 
     def write(self, descriptor: int, frame: int, planes: np.ndarray) -> None:
         """Does not write through the mapping, where a full disk would kill the process."""
-        if os.pwrite(descriptor, planes.data, self.layout.size_for(frame)) == planes.nbytes:
-            os.pwrite(descriptor, _checksum(frame, planes).to_bytes(8, "little"), LABEL_BYTES + 8 * frame)
-            self.damaged.discard(frame)
+        if os.pwrite(descriptor, planes.data, self.layout.size_for(frame)) != planes.nbytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        os.pwrite(descriptor, _checksum(frame, planes).to_bytes(8, "little"), LABEL_BYTES + 8 * frame)
+        self.damaged.discard(frame)
+
+    def open_for_writing(self) -> int:
+        """A descriptor of the very file that is mapped."""
+        descriptor = os.open(self.path, os.O_WRONLY)
+        if not os.path.samestat(os.fstat(descriptor), self._status):
+            os.close(descriptor)
+            raise OSError(errno.ESTALE, "it was deleted while in use")
+        return descriptor
 
 
 class FrameCache:
@@ -245,7 +254,7 @@ class FrameCache:
     @contextmanager
     def writer(self, track: int) -> Iterator[Callable[[int, np.ndarray], None]]:
         """A function that takes the number and the planes of a decoded frame, and keeps it if there is room."""
-        descriptor = None
+        descriptor, written = None, []
 
         def keep(frame: int, planes: np.ndarray) -> None:
             nonlocal descriptor
@@ -254,15 +263,18 @@ class FrameCache:
             with self._writing():
                 self._check_disk(planes.nbytes)
                 if descriptor is None:
-                    descriptor = os.open(file.path, os.O_WRONLY)
+                    descriptor = file.open_for_writing()
                 file.write(descriptor, frame, planes)
+                written.append((file, frame))
 
         try:
             yield keep
         finally:
             if descriptor is not None:
                 with self._writing():
-                    os.close(descriptor)
+                    os.close(descriptor)  # a network file system reports a failed write only now
+                    for file, frame in written:
+                        file.verified[frame] = True
 
     def _check_disk(self, size: int) -> None:
         """Other programs may have filled the disk since the room was claimed."""

@@ -1,13 +1,14 @@
 """The mixed DataModule."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from datamodules.core.errors import DataError, log, one_of, printable, whole
 from datamodules.core.lightning.base import BaseDataModule
@@ -75,6 +76,9 @@ class MixedDataModule(BaseDataModule):
     @property
     def is_set_up(self) -> bool:
         return bool(self._checked)
+
+    def downloads(self) -> list[Callable[[], object]]:
+        return [member.prepare_data for member in self.members.values() if is_overridden("prepare_data", member)]
 
     def open_and_split(self, stage: str | None = None) -> None:
         self.take_handback()

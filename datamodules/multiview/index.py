@@ -17,8 +17,8 @@ import numpy as np
 
 from datamodules.core.errors import Problems
 from datamodules.core.storage.cache import Cache, progress
-from datamodules.core.storage.code import file_digest
 from datamodules.core.storage.digests import digest, stamp
+from datamodules.core.storage.modules import package_digests
 from datamodules.multiview.checked import CheckedScene, CheckedView, Names, Pictures, is_constant
 from datamodules.multiview.checks import check_scene
 from datamodules.multiview.discovery import read_scene
@@ -100,7 +100,7 @@ def _stamp(sources: Iterable[str]) -> tuple[str, int]:
 @cache
 def _code() -> list[str]:
     """Changes whenever a reader or a check does."""
-    return [file_digest(str(file)) for file in sorted(Path(__file__).parent.rglob("*.py"))]
+    return package_digests(__file__)
 
 
 # The stored form is JSON, in which each array is replaced by its place in one block of bytes.

@@ -69,6 +69,24 @@ def test_frames_are_decoded_when_first_read_and_never_again(tmp_path, cache, dec
     assert len(decoded) == 20
 
 
+def test_a_process_checks_the_frames_of_others_and_not_its_own(tmp_path, cache, monkeypatch):
+    tracks, sums = scenes(tmp_path, 1), []
+    epoch(store := FrameStore(tracks, SIZE, cache))
+    checksum = frame_cache._checksum
+    monkeypatch.setattr(frame_cache, "_checksum", lambda *given: sums.append(1) or checksum(*given))
+    assert (np.array_equal(epoch(store), pictures(10)), len(sums)) == (True, 0)
+    assert (np.array_equal(epoch(FrameStore(tracks, SIZE, cache)), pictures(10)), len(sums)) == (True, 10)
+
+
+def test_an_entry_that_is_deleted_and_made_anew_is_not_taken_for_the_mapped_one(tmp_path, cache):
+    tracks = scenes(tmp_path, 1)
+    read(store := FrameStore(tracks, SIZE, cache), 0, [0])
+    shutil.rmtree(cache.folder)
+    read(FrameStore(tracks, SIZE, cache), 0, [0])
+    for _ in range(2):
+        assert np.array_equal(epoch(store), pictures(10))
+
+
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")

@@ -1,6 +1,6 @@
 """What every DataModule does for Lightning, whether it has one source or mixes several."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -60,6 +60,10 @@ class BaseDataModule(LightningDataModule):
         """Validates and splits the data, unless that has been done."""
         raise NotImplementedError
 
+    def downloads(self) -> list[Callable[[], object]]:
+        """The functions that bring remote data to this node."""
+        raise NotImplementedError
+
     def count_rows(self, split: str) -> int:
         raise NotImplementedError
 
@@ -101,6 +105,22 @@ class BaseDataModule(LightningDataModule):
         if any(frame.f_globals.get("__name__", "").startswith("pytorch_lightning.") for frame in calls.stack()):
             raise WrongLightning
         raise TypeError(f"{type(self).__name__} is not iterable. Iterate over its train_dataloader().")
+
+    @property
+    def prepare_data(self) -> Callable[[], None]:  # type: ignore[override]
+        """Copies remote data. A Trainer does that once a node, while the other ranks wait with no timeout.
+
+        For that wait it makes a Gloo group, which fails on some clusters. So local data leaves the hook undefined.
+        """
+        return self._download if self.downloads() else super().prepare_data
+
+    def _download(self) -> None:
+        try:
+            for download in self.downloads():
+                download()
+        except DataError:
+            if not ranks.is_distributed():  # otherwise `setup` meets it again, and tells every rank
+                raise
 
     def setup(self, stage: str | None = None) -> None:
         """Validates and splits the data, once. Under a Trainer, the ranks also compare what they have found."""

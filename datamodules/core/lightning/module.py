@@ -1,7 +1,7 @@
 """The base DataModule: joins a source, its split and its loaders."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -33,9 +33,19 @@ from datamodules.core.splitting.result import Split, split_index
 from datamodules.core.splitting.rules import SplitRules, TooFewGroups
 from datamodules.core.splitting.split_file import SplitFile
 from datamodules.core.storage.cache import Cache, byte_count, default_folder
-from datamodules.core.storage.code import code_digest
+from datamodules.core.storage.code import IfRead, code_digest
 from datamodules.core.storage.digests import digest
-from datamodules.core.storage.paths import Input, PathArgument, PathLike, absolute, check_path, find_files, find_inputs
+from datamodules.core.storage.paths import (
+    Input,
+    PathArgument,
+    PathLike,
+    absolute,
+    check_path,
+    find_files,
+    find_inputs,
+    is_url,
+)
+from datamodules.core.storage.remote import copy_urls
 from datamodules.core.threads import automatic_threads
 
 if TYPE_CHECKING:
@@ -195,9 +205,19 @@ class DataModule(BaseDataModule, Generic[SourceType]):
     # The data and its split, made on first use
 
     @property
+    def _paths(self) -> list[str]:
+        return self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
+
+    @property
     def data_name(self) -> str:
-        paths = self.path if isinstance(self.path, list) else [p for paths in self.path.values() for p in paths]
-        return printable(", ".join(paths)) or type(self).__name__
+        return printable(", ".join(self._paths)) or type(self).__name__
+
+    def downloads(self) -> list[Callable[[], object]]:
+        return [self._copy_urls] if any(map(is_url, self._paths)) else []
+
+    def _copy_urls(self) -> None:
+        if self._index is None:  # files that are in use stay as they are
+            copy_urls(list(filter(is_url, self._paths)), self.cache)
 
     @property
     def cache(self) -> Cache:
@@ -206,11 +226,12 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         code = "" if ours else partial(code_digest, self)
         return Cache(Path(self.cache_dir or default_folder()), self.data_name, self.cache_limit, code)
 
-    def __cache_key__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The arguments and attributes that a subclass has added, any of which may change what it caches."""
+    def __cache_key__(self) -> tuple[Any, ...]:
+        """What may change what a subclass caches: the arguments and attributes that it adds, and ours that it reads."""
         common = inspect.signature(DataModule.__init__).parameters
         arguments = {key: value for key, value in self.hparams.items() if key not in common}
-        return arguments, {key: value for key, value in vars(self).items() if key not in _base_attributes()}
+        added = {key: value for key, value in vars(self).items() if key not in _base_attributes()}
+        return arguments, added, IfRead({key: vars(self)[key] for key in ("seed", "batch_size", "transform")})
 
     @property
     def is_set_up(self) -> bool:

@@ -112,7 +112,7 @@ class Cache:
             kind: A short name for the entry.
             files: Every file that `build` reads.
             build: Yields chunks of arrays by name. Chunks of one name are joined along their first axis.
-            settings: Anything else that affects the result, such as an environment variable, as JSON.
+            settings: Anything else that affects the result, such as the version of a database, as JSON.
             size: About how many bytes the entry needs. If neither disk nor memory could hold it, this raises `OSError`.
             layout: The version of the arrays' layout. An entry of another version is replaced.
         """
@@ -186,8 +186,8 @@ class Cache:
 
     def lock(self, name: str) -> FileLock:
         """A lock between processes, which the system frees if its holder dies."""
-        self.space().make_folder()
-        (self.folder / "locks").mkdir(exist_ok=True)
+        with self.space().locked():  # which raises `OSError` where the file system has no locks
+            (self.folder / "locks").mkdir(exist_ok=True)
         return FileLock(self.folder / "locks" / f"{name}.lock")
 
     def entries(self) -> Iterator[dict[str, Any]]:

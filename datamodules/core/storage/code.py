@@ -2,29 +2,32 @@
 
 import copyreg
 import dis
-import importlib.util
 import inspect
 import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property, lru_cache, partial
-from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from functools import cached_property, partial
+from pathlib import PurePath
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from datamodules.core.storage.digests import digest, stamp
+from datamodules.core.storage.digests import digest
+from datamodules.core.storage.modules import all_instructions, imported_sources, is_library, origin
 
 MAX_DEPTH = 60
 
-_LIBRARY_FOLDERS = (f"{Path(__file__).parents[2]}{os.sep}", f"{Path(inspect.__file__).parent}{os.sep}")
-"""Ours and Python's."""
+
+@dataclass
+class IfRead:
+    """Within a `__cache_key__()`, attributes that count only if the user's code reads one of that name."""
+
+    values: dict[str, Any]
 
 
 def code_digest(*things: Any) -> str:
@@ -32,7 +35,8 @@ def code_digest(*things: Any) -> str:
 
     The user's classes and functions count by their code, defaults, closure values and the globals that they read, and
     by the source of their modules. Those of installed packages count by name, version and module source. Any other
-    object counts by its class and its state, or by what its `__cache_key__()` returns.
+    object counts by its class and its state, or by what its `__cache_key__()` returns. If the code looks at the
+    environment, so do the variables that it names.
     """
     known = _Names()
     while True:  # which variables matter is known only when all the code has been seen
@@ -50,54 +54,6 @@ def is_ours(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).partition(".")[0] == "datamodules"
 
 
-def file_digest(file: str | None) -> str:
-    """A digest of a source file. Empty if there is none, as in a notebook."""
-    with suppress(OSError):
-        return _content_digest(file, *stamp(file)) if file else ""
-    return ""
-
-
-@lru_cache(1024)
-def _content_digest(file: str, *version: int) -> str:
-    return xxhash.xxh3_128_hexdigest(Path(file).read_bytes())
-
-
-def _is_installed(file: str) -> bool:
-    return file.startswith(_LIBRARY_FOLDERS) or f"site-packages{os.sep}" in file or f"dist-packages{os.sep}" in file
-
-
-def _is_library(module_name: str) -> bool:
-    """Whether a module is Python's, ours or an installed package's, and so not edited by the user."""
-    file = getattr(sys.modules.get(module_name), "__file__", None)
-    if file is None:
-        return module_name.partition(".")[0] in sys.stdlib_module_names
-    return module_name != "__main__" and _is_installed(file)
-
-
-def _origin(module_name: str) -> list[str]:
-    """What changes when a module does."""
-    source = file_digest(getattr(sys.modules.get(module_name), "__file__", None))
-    if not _is_library(module_name):
-        return [source]  # without its name, which for a script differs in a spawned process
-    return [module_name, source, str(getattr(sys.modules.get(module_name.partition(".")[0]), "__version__", ""))]
-
-
-def _imported_source(module_name: str) -> str:
-    """For an import inside a function, which may not have run yet."""
-    with suppress(ImportError, ValueError, AttributeError):
-        top = importlib.util.find_spec(module_name.partition(".")[0])
-        if top is not None and not _is_installed(str(top.origin)):
-            return file_digest(importlib.util.find_spec(module_name).origin)  # type: ignore[union-attr]
-    return ""
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
 def _only_adds(following: list[dis.Instruction]) -> bool:
     """Whether the instructions after the load of `x` are those of `x.append(...)`, `x += 1` or `x[0] += 1`."""
     if following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -112,6 +68,10 @@ class _Names:
 
     read: set[str] = field(default_factory=set)
     added_to: set[str] = field(default_factory=set)
+
+    @property
+    def reads_environment(self) -> bool:
+        return "environ" in self.read or "getenv" in self.read
 
     def note(self, instructions: list[dis.Instruction]) -> None:
         for number, instruction in enumerate(instructions[:-1]):
@@ -132,6 +92,8 @@ class _Describer:
         self._seen: dict[int, tuple[int, object]] = {}
 
     def describe(self, value: Any, depth: int) -> Any:
+        if isinstance(value, str) and self.known.reads_environment and value.isidentifier() and value in os.environ:
+            return [value, os.environ[value]]
         if value is None or isinstance(value, bool | int | float | str | np.ndarray | torch.Tensor):
             return value
         if isinstance(value, bytes | bytearray):
@@ -140,8 +102,10 @@ class _Describer:
             return repr(value)
         if isinstance(value, set | frozenset):
             return sorted(digest(self._describe_apart(item, depth)) for item in value)
-        if isinstance(value, tuple):  # equal tuples may or may not be one object
+        if type(value) is tuple:  # equal tuples may or may not be one object
             return [self.describe(item, depth) for item in value]
+        if isinstance(value, tuple):
+            return self.describe((type(value), *value), depth)
         if id(value) in self._seen:
             return {"same as": self._seen[id(value)][0]}
         self._seen[id(value)] = len(self._seen), value
@@ -150,20 +114,24 @@ class _Describer:
     def _describe_apart(self, value: Any, depth: int) -> Any:
         """For the items of a set, whose order must not matter."""
         if isinstance(value, str | int):
-            return value
+            return self.describe(value, depth)
         seen, self._seen = self._seen, dict(self._seen)
         description = self.describe(value, depth + 1)
         self._seen = seen
         return description
 
     def _describe_object(self, value: Any, depth: int) -> Any:
-        if isinstance(value, list):
+        if type(value) is list:
             return self.describe(tuple(value), depth)
-        if isinstance(value, Mapping):
+        if type(value) is dict or isinstance(value, MappingProxyType):
             return self.describe(tuple(value.items()), depth)
+        if value is os.environ:  # its variables count where they are named
+            return "environment"
+        if isinstance(value, IfRead):
+            return self.describe(tuple(item for item in value.values.items() if item[0] in self.known.read), depth)
         if isinstance(value, ModuleType):
-            members = () if _is_library(value.__name__) else sorted(self.known.read & vars(value).keys())
-            return [_origin(value.__name__), self.describe(tuple(vars(value)[name] for name in members), depth)]
+            members = () if is_library(value.__name__) else sorted(self.known.read & vars(value).keys())
+            return [origin(value.__name__), self.describe(tuple(vars(value)[name] for name in members), depth)]
         if isinstance(value, CodeType):
             return self.describe((value.co_code, value.co_names, value.co_consts), depth)
         if isinstance(value, FunctionType):
@@ -179,10 +147,10 @@ class _Describer:
         return self._describe_instance(value, depth)
 
     def _describe_class(self, cls: type, depth: int) -> Any:
-        if _is_library(cls.__module__):
-            return [cls.__qualname__, _origin(cls.__module__)]
+        if is_library(cls.__module__):
+            return [cls.__qualname__, origin(cls.__module__)]
         members = [(name, x) for name, x in vars(cls).items() if not name.startswith(("__", "_abc_")) or callable(x)]
-        return [cls.__qualname__, _origin(cls.__module__), self.describe(self.known.without_tallies(members), depth)]
+        return [cls.__qualname__, origin(cls.__module__), self.describe(self.known.without_tallies(members), depth)]
 
     def _describe_function(self, function: FunctionType, depth: int) -> Any:
         module, code = function.__globals__.get("__name__", ""), function.__code__
@@ -191,14 +159,14 @@ class _Describer:
             with suppress(ValueError):  # the variable has no value yet
                 variables[name] = cell.cell_contents
         parts: list[Any] = [function.__defaults__, function.__kwdefaults__]
-        if not _is_library(module):
-            instructions = list(_instructions(code))
+        if not is_library(module):
+            instructions = list(all_instructions(code))
             self.found.note(instructions)
             named = {x.argval for x in instructions if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")} - {"__name__"}
             variables |= {name: function.__globals__[name] for name in sorted(named & function.__globals__.keys())}
-            parts += [code, *(_imported_source(x.argval) for x in instructions if x.opname == "IMPORT_NAME")]
+            parts += [code, imported_sources(code, function.__globals__.get("__package__") or "")]
         parts += self.known.without_tallies(variables.items())
-        return [function.__qualname__, _origin(module), self.describe(tuple(parts), depth)]
+        return [function.__qualname__, origin(module), self.describe(tuple(parts), depth)]
 
     def _describe_instance(self, value: Any, depth: int) -> Any:
         if hasattr(type(value), "__cache_key__"):
@@ -209,9 +177,10 @@ class _Describer:
             reduce = copyreg.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # locks, open files and the like have no state that could be compared
-            return self.describe((type(value), getattr(value, "__dict__", None)), depth)
+            items = tuple(value.items()) if isinstance(value, Mapping) else ()
+            return self.describe((type(value), getattr(value, "__dict__", None), items), depth)
         if isinstance(recipe, str):  # a function written in C
-            return [recipe, _origin(getattr(value, "__module__", None) or "builtins")]
+            return [recipe, origin(getattr(value, "__module__", None) or "builtins")]
         arguments, state, *items = (*recipe, None)[1:5]
         if isinstance(state, dict):
             state = self.known.without_tallies(state.items())

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from datamodules.core.errors import reading
+from datamodules.core.storage.leases import IS_POSIX
 from datamodules.core.storage.mapped import Mapped, libc, read_only_tensor
 from datamodules.tensors.buffers import empty_array
 
@@ -34,6 +35,8 @@ class JoinedRows:
         self._ends = counts.cumsum()
         if len(files) == 1:
             self._table = read_only_tensor(files[0].array)
+            return
+        if not IS_POSIX:
             return
         aligned = math.lcm(self._width, mmap.PAGESIZE) // self._width  # so many rows fill whole pages
         gaps = -counts % aligned
@@ -81,6 +84,8 @@ class JoinedRows:
         """A copy of the given rows."""
         self._check_if_due()
         places = np.ascontiguousarray(rows, np.int64)
+        if len(self.files) > 1 and not IS_POSIX:
+            return self._take_file_by_file(places)
         if len(self.files) > 1:
             gaps = self._gaps_of_block.take(places >> self._block_bits)
             unknown = np.flatnonzero(gaps < 0)
@@ -88,4 +93,12 @@ class JoinedRows:
             places = np.add(gaps, places, out=gaps)
         out = empty_array((len(places), self._width), np.uint8)
         torch.index_select(self._table, 0, torch.from_numpy(places), out=torch.from_numpy(out))  # faster than NumPy
+        return out
+
+    def _take_file_by_file(self, rows: np.ndarray) -> np.ndarray:
+        """Windows cannot map files side by side."""
+        out, numbers = empty_array((len(rows), self._width), np.uint8), np.searchsorted(self._ends, rows, "right")
+        for number in np.unique(numbers):
+            table, chosen = self.files[number].array, numbers == number
+            out[chosen] = table[rows[chosen] - (self._ends[number] - len(table))]
         return out

@@ -3,7 +3,6 @@
 A process holds a lock on one file, which the system frees when it dies, and lists its entries in files beside that.
 """
 
-import fcntl
 import json
 import os
 import socket
@@ -14,14 +13,26 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+IS_POSIX = os.name == "posix"
+"""Elsewhere there is no `flock`, and so no cache."""
+
 
 def try_lock(descriptor: int) -> bool:
     """Takes the lock on an open file, unless another has it."""
+    import fcntl
+
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
+
+
+def unlock(descriptor: int) -> None:
+    """Closing the file would not free its lock if a child was forked meanwhile."""
+    import fcntl
+
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def _remove(file: Path, process: int, descriptor: int | None = None) -> None:

@@ -20,6 +20,7 @@ from numpy.lib import format as npy
 from numpy.typing import DTypeLike
 
 from datamodules.core.errors import DataError, reading
+from datamodules.core.storage.leases import IS_POSIX
 
 MAX_ARRAY_BYTES = 4 << 30
 """The largest compressed array that is read into memory."""
@@ -53,7 +54,11 @@ def map_bytes(descriptor: int, size: int, keep_alive: object = None) -> np.ndarr
 
     `keep_alive` lives as long as any array on the mapping.
     """
-    return np.asarray(_Mapping(descriptor, size, keep_alive)) if size else np.empty(0, np.uint8)
+    if not size:
+        return np.empty(0, np.uint8)
+    if not IS_POSIX:
+        return np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+    return np.asarray(_Mapping(descriptor, size, keep_alive))
 
 
 class Mapped:

@@ -62,7 +62,7 @@ def _reaching(url: str) -> Iterator[None]:
 def _connect(url: str) -> tuple[Any, str]:
     import fsspec
 
-    protocol = url.rpartition("::")[2].partition("://")[0]
+    protocol = re.findall(r"(?:^|::)([\w+.-]+)://", url)[-1]  # in a chain, such as `zip://::s3://...`, the last
     if protocol not in {*fsspec.available_protocols(), *fsspec.registry}:
         raise DataError(f"{url}: fsspec knows no protocol {protocol!r}. Check it, or install its driver.")
     with _reaching(url):

@@ -1,7 +1,6 @@
 """The room in a cache folder: what takes it up, how much there may be, and what goes when more is needed."""
 
 import errno
-import fcntl
 import gc
 import json
 import os
@@ -16,7 +15,7 @@ from stat import S_ISDIR
 from typing import NamedTuple
 
 from datamodules.core.errors import log
-from datamodules.core.storage.leases import Lease, Use, family_of, live_uses, try_lock
+from datamodules.core.storage.leases import IS_POSIX, Lease, Use, family_of, live_uses, try_lock, unlock
 
 BLOCK = 4096
 ENTRY_OVERHEAD = 1024
@@ -108,15 +107,14 @@ class Space:
         """The room that an entry takes up."""
         return _measure(str(self.folder / name))[0]
 
-    def make_folder(self) -> None:
-        if self.limit is not None and self.limit <= FOLDER_OVERHEAD:
-            raise NoRoom
-        self.folder.mkdir(parents=True, exist_ok=True)
-
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other threads and processes from claiming and removing. It is held only for moments."""
-        self.make_folder()
+        if not IS_POSIX:
+            raise OSError(errno.ENOSYS, "this system has no flock; on Windows, use WSL")
+        if self.limit is not None and self.limit <= FOLDER_OVERHEAD:
+            raise NoRoom
+        self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "usage.lock").open("ab") as stream:
             deadline = time.monotonic() + self._patience
             while not try_lock(stream.fileno()):
@@ -129,7 +127,7 @@ class Space:
                     self._lease = Lease(self.folder / "leases", self.owner)
                 yield
             finally:
-                fcntl.flock(stream, fcntl.LOCK_UN)  # closing would not free it if a child was forked meanwhile
+                unlock(stream.fileno())
 
     @property
     def lease(self) -> Lease:

@@ -1,3 +1,5 @@
+import collections
+import os
 import re
 import sys
 import threading
@@ -104,6 +106,43 @@ def test_an_edit_in_a_module_that_is_imported_later_changes_the_digest(tmp_path,
     assert len(digests) == 2
 
 
+@pytest.mark.parametrize("statement", ["from . import later", "from .later import x", "import own.later as y"])
+@pytest.mark.parametrize("edited", ["later.py", "deep/further.py"])
+def test_later_imports_are_followed_through_a_package_and_not_run(tmp_path, load, monkeypatch, statement, edited):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own/deep").mkdir(parents=True)
+    for name, source in {"__init__": "1 / 0", "later": "from .deep.further import x", "deep/further": "x = 1"}.items():
+        (tmp_path / f"own/{name}.py").write_text(source)
+    parse = load(f"__package__ = 'own'\ndef parse():\n {statement}").parse
+    before = code_digest(parse)
+    assert code_digest(parse) == before
+    with (tmp_path / "own" / edited).open("a") as stream:
+        stream.write("\nx = 2")
+    assert code_digest(parse) != before
+
+
+def test_a_package_that_is_installed_again_changes_the_digest(tmp_path, load):
+    (file := tmp_path / "site-packages/mine.py").parent.mkdir()
+    file.write_text(source := "def parse(): pass")
+    module = load(source, "mine")
+    module.__file__ = str(file)
+    before = code_digest(module.parse)
+    os.utime(file, (1, 1))
+    assert code_digest(module.parse) != before
+
+
+@pytest.mark.parametrize("reading", ["os.environ.get('UNIT', 1)", "os.getenv(NAME, 1)", "environ.get(NAME, 1)"])
+def test_the_environment_variables_that_the_parser_names_are_in_the_key(tmp_path, load, monkeypatch, reading):
+    start = "import os, numpy\nfrom os import environ\nNAME = 'UNIT'\n"
+    parse = load(start + f"def parse(): yield {{'x': numpy.array([int({reading})])}}").parse
+    assert value(tmp_path, parse) == 1
+    monkeypatch.setenv("UNIT", "7")
+    assert value(tmp_path, parse) == 7
+    before = code_digest(parse)
+    monkeypatch.setenv("UNRELATED", "1")
+    assert code_digest(parse) == before
+
+
 class Scaled(Source):
     def __init__(self, module, inputs):
         self.groups = module.cache.arrays("scaled", [inputs[0].path], module.parse, settings="given")["x"]
@@ -131,6 +170,18 @@ def test_a_datamodules_own_arguments_are_in_the_key_and_the_common_ones_are_not(
     modules = [ScaledDataModule(tmp_path / "a.csv", **common, **options) for options in choices]
     assert [module.groups("train").tolist() for module in modules] == [[1, 2, 3], [2, 4, 6]] * 2
     assert ScaledDataModule.parses == 2
+
+
+class SeededDataModule(ScaledDataModule):
+    def parse(self):
+        yield {"x": self.seed + np.arange(3)}
+
+
+def test_a_common_argument_that_the_parser_reads_is_in_the_key(tmp_path):
+    (tmp_path / "a.csv").touch()
+    common = {"cache_dir": tmp_path / "cache", "fractions": (1, 0, 0)}
+    modules = [SeededDataModule(tmp_path / "a.csv", seed=seed, **common) for seed in (0, 5)]
+    assert [module.groups("train").tolist() for module in modules] == [[0, 1, 2], [5, 6, 7]]
 
 
 class Options:
@@ -162,6 +213,10 @@ def middle(value):
         lambda x: [min, max][x],
         np.random.default_rng,
         range,
+        lambda x: collections.defaultdict([int, float][x]),
+        lambda x: collections.OrderedDict(a=x),
+        lambda x: collections.namedtuple("Unit", ["metres", "feet"][x])(1),
+        lambda x: types.MappingProxyType({"a": x}),
     ],
 )
 def test_equal_values_have_one_digest_and_others_another(make):

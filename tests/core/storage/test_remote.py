@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,11 +11,14 @@ from pathlib import Path
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from datamodules import DataError
+from datamodules import DataError, MixedDataModule
+from datamodules.core.lightning import ranks
 from datamodules.core.storage import remote
 from datamodules.core.storage.cache import Cache
 from datamodules.core.storage.paths import absolute, check_path, find_files, find_inputs
+from tests.core.numbers import Numbers
 from tests.core.storage.limits import disk_bytes
 
 FILES = {
@@ -90,6 +94,22 @@ def test_a_folder_a_glob_a_file_and_given_splits(bucket):
     for absent in ("nothing", "se", "*.json"):
         with pytest.raises(DataError, match=f"{bucket.url}/.*: no such file or folder"):
             bucket.read(absent)
+
+
+def test_prepare_data_copies_and_is_no_hook_for_local_data(tmp_path, monkeypatch):
+    bucket = Bucket("memory", tmp_path, monkeypatch)
+    local, distant, absent = (
+        Numbers(path, cache_dir=bucket.cache.folder) for path in (tmp_path, f"{bucket.url}/set2", f"{bucket.url}/no")
+    )
+    mixes = MixedDataModule({"a": local}), MixedDataModule({"a": local, "b": distant})
+    assert [is_overridden("prepare_data", x) for x in (local, distant, *mixes)] == [False, True, False, True]
+    local.prepare_data()
+    mixes[1].prepare_data()
+    assert bucket.fetched == [("3.csv", 0)]
+    with pytest.raises(DataError, match="no such file"):
+        absent.prepare_data()
+    monkeypatch.setattr(ranks, "is_distributed", lambda: True)
+    absent.prepare_data()
 
 
 def test_only_what_changed_is_copied_again(bucket):
@@ -172,6 +192,13 @@ def test_a_missing_driver_is_named(tmp_path, monkeypatch):
         find_inputs(["gs://bucket/set"], list, Cache(tmp_path))
     with pytest.raises(DataError, match="knows no protocol 's4'"):
         find_inputs(["s4://bucket/set"], list, Cache(tmp_path))
+
+
+def test_a_chain_may_end_in_a_local_path(tmp_path):
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        archive.writestr("a.csv", "1")
+    (found,) = find_inputs([f"zip://*.csv::{tmp_path}/set.zip"], lambda path: [path], Cache(tmp_path / "cache"))
+    assert found.path.read_text() == "1"
 
 
 def test_a_remote_name_cannot_lead_out_of_the_copy(tmp_path):
