@@ -89,9 +89,10 @@ class ReferenceModel(LightningModule):
             return data.members.get(self._member) or next(iter(data.members.values()))
         return data
 
-    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+    def on_train_batch_start(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._member = batch["source"] if isinstance(batch.get("source"), str) else ""
-        return batch
+
+    on_validation_batch_start = on_test_batch_start = on_predict_batch_start = on_train_batch_start
 
     def configure_optimizers(self) -> Any:
         """AdamW under one cycle of the learning rate.

@@ -97,6 +97,8 @@ def _any_number(keys: tuple[str, ...]) -> bool:
 def label_question(question: Question, expected: Any, gold: Any) -> None:
     """Sets the label and the soft label from a record's `expected` and `gold` entries. Gold comes first."""
     if isinstance(gold, dict):
+        if _names_only_options(gold, question):
+            gold = {"probabilities": gold}
         if not is_absent(probabilities := gold.get("probabilities")):
             question.soft = _distribution(probabilities, question)
         elif is_absent(gold.get("label")) and is_absent(expected) and not is_absent(gold):
@@ -115,6 +117,13 @@ def label_question(question: Question, expected: Any, gold: Any) -> None:
         question.label = weights.index(max(weights))
 
 
+def _names_only_options(gold: dict[str, Any], question: Question) -> bool:
+    """Whether a gold is a bare distribution, such as `{"true": 0.1}`."""
+    if not is_absent(gold.get("probabilities")) or not is_absent(gold.get("label")):
+        return False
+    return all(_named_place(name, question) is not None for name in without_nulls(gold))
+
+
 def _level(answer: Any, question: Question) -> float:
     """The place of an answer. For a score it can lie between two levels."""
     if question.qtype == SCORE and (level := _number(answer)) is not None and 0 <= level <= len(question.keys) - 1:
@@ -122,8 +131,12 @@ def _level(answer: Any, question: Question) -> float:
     return _place(answer, question)
 
 
+def _named_place(answer: Any, question: Question) -> int | None:
+    return _truth(answer) if question.qtype == NOUL else place_by_name(answer, question.keys)
+
+
 def _place(answer: Any, question: Question) -> int:
-    place = _truth(answer) if question.qtype == NOUL else place_by_name(answer, question.keys)
+    place = _named_place(answer, question)
     if place is None or (question.qtype == SCORE and _number(answer) is None):
         raise ValueError(f"the answer {show(answer)} is not one of {show(question.keys)}.")
     return place

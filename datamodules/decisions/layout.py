@@ -63,7 +63,7 @@ class Serializer:
         first = offsets_of(counts)[:-1]
         row_of_option = np.repeat(np.arange(len(counts)), counts)
         texts, text_of_option = distinct(list(chain.from_iterable(question.options for question in questions)))
-        by_text = self.tokenize([f" {text}" for text in texts], OPTION_TOKENS)
+        by_text = self._options(texts)
         whole_options, whole_heads = by_text.take(text_of_option), self._heads(questions)
         whole_states = self._states(questions)
 
@@ -103,6 +103,9 @@ class Serializer:
         truncated = options_cut | (heads.lengths < whole_heads.lengths) | state_cut
         return Layout(ids, starts, lengths, counts, markers, options_end, truncated)
 
+    def _options(self, texts: Sequence[str]) -> Runs:
+        return self.tokenize([f" {text}" for text in texts], OPTION_TOKENS)
+
     def _heads(self, questions: Sequence[Question]) -> Runs:
         heads, numbers = distinct([(question.qtype, question.text) for question in questions])
         texts = [f"{QTYPES[qtype]} question: {text}" for qtype, text in heads]
@@ -120,9 +123,8 @@ class Serializer:
         """Why one question does not fit, and what would make it."""
         if self.strict and self._holds_mask(question):
             return f"holds the mask token {self.mask_text}, which strict=True refuses."
-        runs = self.tokenize([f" {text}" for text in question.options], OPTION_TOKENS)
-        options = [tuple(runs.one(number)[:OPTION_TOKENS].tolist()) for number in range(len(question.options))]
-        too_long = np.flatnonzero(runs.lengths > OPTION_TOKENS)
+        runs = self._options(question.options)
+        options, too_long = _as_tuples(runs), np.flatnonzero(runs.lengths > OPTION_TOKENS)
         if () in options:
             place = options.index(())
             return f"option {place} ({question.options[place][:80]!r}) gives no tokens. Reword it."
@@ -136,7 +138,7 @@ class Serializer:
         head = int(self._heads([question]).lengths[0])
         squeezed = _squeezed(options, self.head_length)
         if not self._head_fits(options, head, self.head_length):
-            advice = self._advice(options, head)
+            advice = self._advice(question, options, head)
             if self.strict:
                 return f"its question and options do not fit the head uncut, as strict=True requires. {advice}"
             if twins := _twins(squeezed):
@@ -156,25 +158,43 @@ class Serializer:
             return squeezed == options and head <= budget
         return not _twins(squeezed) and (len(options) <= MAX_OPTIONS or budget >= LEAST_QUESTION_TOKENS)
 
-    def _advice(self, options: list[tuple[int, ...]], head: int) -> str:
+    def _advice(self, question: Question, options: list[tuple[int, ...]], head: int) -> str:
         """The `head_length` that cuts nothing if the model has room for it, or else the least that will do."""
-        length = _tokens_in(options) + max(SPARE_TOKENS, head)
+        length = _uncut_head_length(options, head)
         if length + FRAME_TOKENS + USEFUL_STATE_TOKENS > self.model_limit:
             longer = range(self.head_length + 1, min(length + 1, self.model_limit - FRAME_TOKENS))
             length = next((x for x in longer if self._head_fits(options, head, x)), length)
         if length + FRAME_TOKENS >= self.model_limit:
             return (
                 f"They need head_length={length}, and so a model that takes more than {self.model_limit} tokens. "
-                "Or shorten them: the options argument can be a dict from each target to a shorter text."
+                + self._advice_on_shortening(question, head)
             )
         least = min(self.model_limit, length + FRAME_TOKENS + USEFUL_STATE_TOKENS)
         return f"Pass head_length={length}{f' and a max_length of {least} or more' * (self.max_length < least)}."
+
+    def _advice_on_shortening(self, question: Question, head: int) -> str:
+        """Names such as `card_not_working` take far fewer tokens with spaces."""
+        spaced = _as_tuples(self._options([text.replace("_", " ") for text in question.options]))
+        if (length := _uncut_head_length(spaced, head)) + FRAME_TOKENS + USEFUL_STATE_TOKENS <= self.model_limit:
+            return (
+                f"With spaces for their underscores, {length} would do: pass "
+                "options={name: name.replace('_', ' ') for name in names}."
+            )
+        return "Or shorten them: the options argument can be a dict from each target to a shorter text."
 
 
 def _option_caps(head_length: int, counts: np.ndarray, uncut: np.ndarray) -> np.ndarray:
     """The most tokens that an option may keep, given each row's number of options and what they take uncut."""
     squeezed = np.maximum(LEAST_OPTION_TOKENS, (head_length - SPARE_TOKENS) // counts) - 1
     return np.where(head_length - uncut < SPARE_TOKENS, np.minimum(squeezed, OPTION_TOKENS), OPTION_TOKENS)
+
+
+def _as_tuples(options: Runs) -> list[tuple[int, ...]]:
+    return [tuple(options.one(number)[:OPTION_TOKENS].tolist()) for number in range(len(options.lengths))]
+
+
+def _uncut_head_length(options: list[tuple[int, ...]], head: int) -> int:
+    return _tokens_in(options) + max(SPARE_TOKENS, head)
 
 
 def _tokens_in(options: list[tuple[int, ...]]) -> int:

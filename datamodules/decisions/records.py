@@ -222,7 +222,10 @@ def _unpacked(value: Any, field: str) -> Any:
     try:
         return parse(value) if isinstance(value, str) else value
     except ValueError as error:
-        raise ValueError(f'"{field}" is a string that {error}'.removesuffix(" Each record takes one line.")) from None
+        cause = str(error).removesuffix(" Each record takes one line.")
+        if value.startswith(("['", "{'")):
+            cause = "is Python's notation, as pandas' to_csv writes it, not JSON. Save the table as Parquet or JSONL."
+        raise ValueError(f'"{field}" is a string that {cause}') from None
 
 
 def _by_question(fields: dict[str, Any], field: str) -> dict[str, Any]:

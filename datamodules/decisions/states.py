@@ -3,7 +3,9 @@
 import json
 import re
 import unicodedata
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 import xxhash
@@ -12,26 +14,48 @@ from datamodules.decisions.values import parse
 
 LONGEST_KEY = 64
 SLICE_CHARACTERS = 1 << 16
+LONGEST_NORMAL_TEXT = 18 * SLICE_CHARACTERS  # no character decomposes into more than 18
+MOST_MARKS = 32  # on one letter
 
 _canonical = json.JSONEncoder(sort_keys=True, ensure_ascii=False, separators=(",", ":")).encode
-_WHITESPACE = re.compile(r"\s")
 _STRUCTURED = re.compile(r"\s*[{\[]")
 
 
 def normal_text(text: str) -> str:
-    """In Unicode's NFKC form, with single spaces between its words and none around them."""
-    if len(text) <= SLICE_CHARACTERS:
-        text = unicodedata.normalize("NFKC", text)
-        if "  " in text or not text.isprintable():  # the space is the only whitespace that counts as printable
-            return " ".join(text.split())
-        return text.strip()
-    slices, start = [], 0  # a list of all the words would take many times the memory of the text
+    """In Unicode's NFKC form, with single spaces between its words and none around them.
+
+    A hash stands for a text whose decomposed form is longer than `LONGEST_NORMAL_TEXT`.
+    """
+    if len(text) > SLICE_CHARACTERS:
+        return _normal_long_text(text)
+    text = unicodedata.normalize("NFKC", text)
+    if "  " in text or not text.isprintable():  # the space is the only whitespace that counts as printable
+        return " ".join(text.split())
+    return text.strip()
+
+
+def _normal_long_text(text: str) -> str:
+    """Goes a slice at a time, since a text's words or its normal form can take many times its own memory."""
+    kept, length, digest = [], 0, xxhash.xxh3_128()
+    for piece in _decomposed_pieces(text):
+        digest.update(piece.encode())
+        if (length := length + len(piece)) <= LONGEST_NORMAL_TEXT:
+            kept.append(piece)
+    return unicodedata.normalize("NFKC", "".join(kept)) if length <= LONGEST_NORMAL_TEXT else digest.hexdigest()
+
+
+def _decomposed_pieces(text: str) -> Iterator[str]:
+    """Together they are the text in NFKD form, with single spaces between its words."""
+    start, has_words, after_space = 0, False, False
     while start < len(text):
-        gap = _WHITESPACE.search(text, start + SLICE_CHARACTERS)
-        end = gap.start() if gap else len(text)
-        slices.append(" ".join(unicodedata.normalize("NFKC", text[start:end]).split()))
-        start = end
-    return " ".join(filter(None, slices))
+        end = start + SLICE_CHARACTERS
+        marks = takewhile(unicodedata.combining, text[end : end + MOST_MARKS])  # stay with their letter
+        end += len(list(marks))
+        piece = unicodedata.normalize("NFKD", text[start:end])
+        if words := " ".join(piece.split()):
+            yield f" {words}" if has_words and (after_space or piece[0].isspace()) else words
+            has_words = True
+        start, after_space = end, piece[-1].isspace()
 
 
 def _normal_value(value: Any) -> Any:

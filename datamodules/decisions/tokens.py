@@ -145,7 +145,8 @@ class TextTokenizer:
         vocabulary = words.dictionary_encode()
         if len(vocabulary.dictionary) * WORD_COST >= len(words):
             return self._encode(texts)
-        by_word = self._encode(vocabulary.dictionary.to_pylist()).take(vocabulary.indices.to_numpy())
+        numbers = np.frombuffer(vocabulary.indices.buffers()[1], np.int32, len(words))  # `to_numpy` imports pandas
+        by_word = self._encode(vocabulary.dictionary.to_pylist()).take(numbers)
         token_edges = offsets_of(by_word.lengths)[np.searchsorted(edges, text_edges)]
         return Runs.end_to_end(by_word.ids[expand_runs(by_word.starts, by_word.lengths)], np.diff(token_edges))
 

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from scipy.optimize import minimize_scalar
 from torch.utils.data import DataLoader
 from torchmetrics.functional.classification import binary_calibration_error
@@ -86,6 +87,35 @@ def test_the_last_checkpoint_has_the_temperature_of_its_own_weights(fit, options
             logits = torch.cat([model(batch) for batch in data.val_dataloader()])
         targets = torch.tensor([[row["intent"] == option for option in "ab"] for row in ROWS[40:]])
         assert model.calibration_temperature == pytest.approx(best_temperature(logits, targets), rel=5e-3)
+
+
+class OneOfSeveralRanks(SingleDeviceStrategy):
+    """Stands for one rank at a time. A sum over the ranks adds what the earlier ones passed to the same call."""
+
+    def __init__(self, totals):
+        super().__init__()
+        self.totals = totals
+
+    def reduce(self, tensor, group=None, reduce_op="mean"):
+        if reduce_op != "sum" or not tensor.ndim:
+            return tensor
+        self.totals[tensor.shape] = self.totals.get(tensor.shape, 0) + tensor
+        return self.totals[tensor.shape]
+
+
+@pytest.mark.parametrize("validates", [True, False])
+def test_the_temperature_is_that_of_the_val_rows_of_all_ranks(fit, validates, monkeypatch):
+    _, model, data = fit(max_epochs=2)
+    expected, totals, found = model.calibration_temperature.item(), {}, []
+    model.lr = 0
+    for rank in range(3):  # of 20 rows in batches of 8, the ranks get unequal numbers
+        limits = {"limit_train_batches": 1, "limit_val_batches": 1.0 * validates, "num_sanity_val_steps": 0}
+        trainer = quiet_trainer(strategy=OneOfSeveralRanks(totals), max_epochs=1, **limits)
+        monkeypatch.setattr(data, "val_dataloader", lambda rank=rank: data.loader("val").shard(rank, 3))
+        trainer.fit(model, data)
+        found.append(model.calibration_temperature.item())
+    assert found[-1] == pytest.approx(expected, rel=1e-3)
+    assert found[0] != pytest.approx(expected, rel=1e-2)
 
 
 def test_calibrating_leaves_a_resumed_run_equal_to_the_unbroken_one(fit, tmp_path):

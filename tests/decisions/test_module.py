@@ -287,6 +287,16 @@ def test_many_options_load_with_the_head_length_that_the_error_gives(limit, form
         assert limit == 512 or not batch["truncated"].any()
 
 
+def test_names_that_only_fit_without_their_underscores_load_as_the_error_says():
+    names = [f"my_a_the_{letter}_{digit}" for letter in "bcdefg" for digit in range(10)]
+    rows, table = [{"state": "a", "target": names[7]}], {"question": "?", "max_options": 77}
+    with pytest.raises(DataError, match=r"underscores, \d+ would do") as caught:
+        batches_of(rows, TOKENIZER, options=names, **table)
+    length, spaced = int(re.search(r"(\d+) would", str(caught.value))[1]), {x: x.replace("_", " ") for x in names}
+    (batch,) = batches_of(rows, TOKENIZER, options=spaced, head_length=length, **table)
+    assert (batch["labels"].item(), batch["truncated"].item()) == (7, False)
+
+
 def test_all_of_banking77s_intents_load(real):
     rows = [json.loads(line) for line in (real / "decisions/banking77_flat.jsonl").read_text("utf-8").splitlines()]
     table = [{"state": row["state"], "target": row["options"][row["target"]]} for row in rows[:64]]

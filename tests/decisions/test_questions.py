@@ -101,6 +101,7 @@ def test_fields_may_be_json_strings():
 )
 def test_a_lone_probability_of_yes_or_no_implies_the_other(spec, probabilities, soft):
     assert one(spec, gold={"probabilities": probabilities, "label": None}).soft == soft
+    assert one(spec, gold=probabilities).soft == soft
 
 
 @pytest.mark.parametrize(
@@ -147,7 +148,7 @@ def test_laya_shows_structured_instructions_bare_keys_labels_and_a_given_order_a
         (SCORE, {"expected": True}, "not one of"),
         (NOUL, {"gold": {"probabilities": {"true": 80}}}, "at most 1"),
         (NOUL, {"gold": {"probabilities": {"true": float("nan")}}}, "at least 0"),
-        (NOUL, {"gold": {"true": 0.8}}, '"probabilities" or "label"'),
+        (NOUL, {"gold": {"p": 0.8}}, '"probabilities" or "label"'),
     ],
 )
 def test_what_laya_would_refuse_is_refused(spec, answers, cause):

@@ -32,6 +32,13 @@ def test_whitespace_and_normal_form_do_not_change_a_key(words, gap, form):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(states, "SLICE_CHARACTERS", 3)
         assert normal_text(other) == expected
+        patch.setattr(states, "LONGEST_NORMAL_TEXT", 0)
+        long = [f"a long {text}" for text in (other, plain, plain + "b")]
+        assert normal_text(long[0]) == normal_text(long[1]) != normal_text(long[2])
+
+
+def test_a_normal_form_that_is_far_longer_than_its_text_is_not_held():
+    assert len(normal_text("\ufdfa" * 70_000)) < 100
 
 
 def test_words_that_are_divided_differently_are_different_states():

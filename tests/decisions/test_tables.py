@@ -208,6 +208,32 @@ def test_a_folder_is_read_whole_but_for_what_holds_no_records(tmp_path, caplog):
         batches_of(tmp_path, TOKENIZER, **PLAIN)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.txt", 'ID;"Text";intent\n1;a;b\n'),
+        ("b.tab", "text\tintent\na\tb\n"),
+        ("b.jsonl.1", '{"text": "a"}\n'),
+        ("part-0", "PAR1\x15"),
+        ("by_column.json", '{"Text": {"0": "a"}}'),
+    ],
+)
+def test_records_under_an_unknown_name_are_not_skipped(name, content, tmp_path):
+    for other in ("a.csv", "a.csv.bak", "a.csv~"):
+        written(tmp_path / other, FILES["a.csv"])
+    written(tmp_path / "notes.txt", "The text, and its intent\n")
+    assert len(batches_of(tmp_path, TOKENIZER, **PLAIN)[0]["index"]) == 3
+    written(tmp_path / name, content)
+    with pytest.raises(DataError, match=name):
+        batches_of(tmp_path, TOKENIZER, **PLAIN)
+
+
+def test_lists_that_pandas_wrote_to_a_csv_file_are_named_as_such(tmp_path):
+    file = written(tmp_path / "a.csv", "state,question,options\na,which?,\"['a', 'b']\"\n")
+    with pytest.raises(DataError, match=r"line 2.*to_csv"):
+        batches_of(file, TOKENIZER)
+
+
 def test_a_table_with_no_target_column_can_only_be_predicted(tmp_path):
     needs = {"group_by": "user", "require_teacher": True}
     module = DecisionsDataModule(written(tmp_path / "a.csv", "text\na\nb\nc\n"), TOKENIZER, **PLAIN, **needs)

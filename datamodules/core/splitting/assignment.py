@@ -30,18 +30,14 @@ def make_split(
         allow_empty: Whether to accept data with too few groups to fill the splits, as predicting can.
     """
     if listed is not None and not listed.fits(index.group_name, index.keys):
-        raise DataError(
-            f"{listed.origin}: lists groups by {listed.group_name}, and its keys are not those of this data, "
-            f"which is grouped by {index.group_name}. Pass another split_file."
-        )
+        raise DataError(f"{listed.origin}: {_mismatch(listed, index)}. Pass another split_file.")
     before_folds = _restored(index, rules, fresh_sides(index, rules, allow_empty), listed)
     placement = folded(index, rules, before_folds, allow_empty)
     if checkpoint is not None and not checkpoint.fits(index.group_name, index.keys):
         if rules.on_overlap != "keep" and (placement.sides < PREDICT).any():
             raise DataError(
-                f"{checkpoint.origin} groups rows by {checkpoint.group_name} and this run by {index.group_name}, or "
-                "their keys differ in type, so a leak cannot be ruled out. Group them the same way, or pass "
-                "on_overlap='keep' to forget the stored split."
+                f"{checkpoint.origin} {_mismatch(checkpoint, index)}, so a leak cannot be ruled out. Group them the "
+                "same way, or pass on_overlap='keep' to forget the stored split."
             )
         checkpoint = None
     placement = _restored(index, rules, placement, checkpoint)
@@ -50,9 +46,16 @@ def make_split(
         notes += (
             f"{index.groups_in(placement.repaired).sum():,} group(s) were moved so that no split or fold is empty, in "
             f"the whole or in a stratum, {index.examples(placement.repaired)}. Other data can move them again, "
-            "unless a checkpoint or a split_file holds them.",
+            f"unless a checkpoint{' or a split_file' * (rules.folds is None)} holds them.",
         )
     return Split(index, placement.sides, before_folds.sides, checkpoint, notes)
+
+
+def _mismatch(stored: RememberedSplit, index: RowIndex) -> str:
+    """Why the stored keys do not mean the same as those of the data."""
+    if stored.group_name != index.group_name:
+        return f"lists groups by {stored.group_name}, and this run groups rows by {index.group_name}"
+    return f"has keys such as {stored.keys[0].item()!r}, and this run of another type, such as {index.keys[0].item()!r}"
 
 
 def remembered_sides(index: RowIndex, stored: RememberedSplit) -> np.ndarray:

@@ -145,7 +145,7 @@ def test_a_bad_split_file_is_reported_and_left_as_it_is(tmp_path, content, cause
 
 def test_a_checkpoint_with_other_kinds_of_groups_is_refused(tmp_path):
     state = DatasetDataModule(range(3), ["a", "b", "c"]).state_dict()
-    with pytest.raises(DataError, match="a leak cannot be ruled out"):
+    with pytest.raises(DataError, match="such as 'a', and this run of another type, such as 0, so a leak cannot"):
         restored(Numbers(write(tmp_path / "a.txt", range(9))), state).setup()
     with pytest.raises(DataError, match="version 2"):
         restored(Numbers(tmp_path), state | {"version": 2})
