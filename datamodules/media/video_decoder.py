@@ -1,5 +1,6 @@
 """Decoders that go to any frame of an indexed video, and a bounded pool of them."""
 
+import io
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -160,16 +161,14 @@ class DirectDecoder(Decoder):
     def reading(self, index: VideoIndex) -> Iterator[None]:
         if index is not self.index:
             self.index, self._ready, self._drained = index, {}, True
-        self._descriptor = os.open(index.file, os.O_RDONLY)
-        try:
+        with io.FileIO(index.file) as self._file:
             yield
-        finally:
-            os.close(self._descriptor)
 
     def _read(self, number: int) -> av.Packet:
         # A packet that is made from a size has the zeroed padding that codecs read into.
         packet = av.Packet(int(self.index.sizes[number]))
-        if os.preadv(self._descriptor, [packet], self.index.positions[number]) != packet.size:
+        self._file.seek(self.index.positions[number])
+        if self._file.readinto(packet) != packet.size:
             raise self._damaged(self.index.frame_of[number], "the file ends before it")
         return packet
 
@@ -252,7 +251,8 @@ class _Pool:
 
 
 _pool = _Pool()
-os.register_at_fork(after_in_child=_pool.start_empty)  # an open container shares its file position with the parent
+if hasattr(os, "register_at_fork"):  # an open container shares its file position with the parent
+    os.register_at_fork(after_in_child=_pool.start_empty)
 
 
 @contextmanager

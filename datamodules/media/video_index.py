@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from datamodules.media.pixels import Header, Size, checked_size
 from datamodules.media.recent import Recent
 
 MAX_INDEX_BYTES = 1 << 29
-"""The memory for the indices of all videos, which is enough for about 13 million frames."""
+"""The memory for the indices of all videos, which is enough for about 11 million frames."""
 
 _NO_KEYFRAME, _CLOSED, _OPEN = range(3)
 _SELF_CONTAINED = ("h264", "hevc", "av1", "vp9")
@@ -81,7 +81,7 @@ class VideoIndex:
     def header(self) -> Header:
         return video_header(self.file)
 
-    @property
+    @cached_property
     def times(self) -> np.ndarray:
         """The seconds from the first frame to each."""
         ticks = self.ticks[self.packet_of]
@@ -127,7 +127,7 @@ def video_header(file: str | Path) -> Header:
     return Header(size, _ORIENTATIONS.get(tuple(np.rint(corner / max(1, np.abs(corner).max()))), 1))
 
 
-_indices: Recent[VideoIndex] = Recent(MAX_INDEX_BYTES, lambda index: 2048 + 40 * len(index.ticks))
+_indices: Recent[VideoIndex] = Recent(MAX_INDEX_BYTES, lambda index: 2048 + 48 * len(index.ticks))
 
 
 def video_index(file: str | Path) -> VideoIndex:
