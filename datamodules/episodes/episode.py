@@ -88,6 +88,17 @@ class Episode:
         return self.file if self.name == "/" else f"{self.file}: {self.name}"
 
 
+def complete_sides(sides: Sequence[int]) -> list[int]:
+    """The side of each of a dataset's episodes, given those that its own splits list.
+
+    If they hold any episode out, all the rest are for training, so that val and test are the dataset's own. Writers
+    put every episode in `train` by default, so that alone states nothing.
+    """
+    if set(sides) <= {TRAIN, NOWHERE}:
+        return [NOWHERE] * len(sides)
+    return [TRAIN if side == NOWHERE else side for side in sides]
+
+
 def steady_columns(length: int, fps: float, task: str) -> dict[str, Column]:
     """The columns that every episode has, for a format that stores no times and one task an episode."""
     frames = np.arange(length, dtype=np.int64)

@@ -65,6 +65,12 @@ def test_masks_are_kept_and_what_one_holds_out_is_never_trained_on(tmp_path):
     assert [module.indices(x).tolist() for x in ("val", "test")] == [list(range(12, 21)), list(range(21, 27))]
 
 
+@pytest.mark.parametrize("masks", [{"valid": [0]}, {"valid": [0], "train": [5]}], ids=str)
+def test_unlisted_demos_do_not_join_the_files_own_val(tmp_path, masks):
+    module = RobotDataModule(write_robomimic(tmp_path / "a.hdf5", (2,) * 20, masks), cameras=[])
+    assert (module.indices("val").tolist(), module.indices("train").tolist()) == ([0, 1], list(range(2, 40)))
+
+
 def test_the_real_libero_layout(real):
     batch = everything(real / "libero/scripted_demo.hdf5", cameras=["agentview"], max_episodes=1)
     with h5py.File(real / "libero/scripted_demo.hdf5") as content:

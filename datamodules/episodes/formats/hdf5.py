@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from datamodules.core.errors import DataError, Problems, reading
-from datamodules.core.sides import NOWHERE, TRAIN
+from datamodules.core.sides import NOWHERE
 from datamodules.episodes.episode import (
     ACTION,
     CAMERA_PREFIX,
@@ -22,6 +22,7 @@ from datamodules.episodes.episode import (
     Episode,
     Footage,
     as_column,
+    complete_sides,
     digest_of,
     finite,
     steady_columns,
@@ -222,18 +223,19 @@ def each_demo(file: Path, content: h5py.File, read: Callable[[h5py.Group, int], 
     names = sorted((int(match[1]), name) for name in data if (match := DEMO.fullmatch(str(name))))
     if not names:
         raise DataError(f"{file}: holds no data/demo_<n> group.")
-    sides = _masked_sides(content, {name for _, name in names})
+    masked = _masked_sides(content)
+    sides = complete_sides([masked.get(name, NOWHERE) for _, name in names])
     with Problems() as problems:
-        for number, name in names:
+        for (number, name), side in zip(names, sides, strict=True):
             with problems.collect():
                 if not isinstance(demo := data[name], h5py.Group):
                     raise DataError(f"{file}: /data/{name}: is not a group.")
                 episode = read(demo, number)
-                episode.side = sides.get(name, NOWHERE)
+                episode.side = side
                 yield episode
 
 
-def _masked_sides(content: h5py.File, demos: set[str]) -> dict[str, int]:
+def _masked_sides(content: h5py.File) -> dict[str, int]:
     """The demos that `mask/train`, `mask/valid` and `mask/test` list. One that two of them list is held out.
 
     A file that was cut from a larger one keeps its masks, so they may list demos that are absent.
@@ -242,5 +244,5 @@ def _masked_sides(content: h5py.File, demos: set[str]) -> dict[str, int]:
     sides: dict[str, int] = {}
     for name in sorted(masks.keys() & SIDE_NAMES.keys(), key=SIDE_NAMES.__getitem__):
         listed = {demo.decode() if isinstance(demo, bytes) else str(demo) for demo in read_dataset(masks[name]).flat}
-        sides |= dict.fromkeys(listed & demos, SIDE_NAMES[name])
-    return {} if set(sides.values()) == {TRAIN} else sides
+        sides |= dict.fromkeys(listed, SIDE_NAMES[name])
+    return sides

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from datamodules.core.errors import DataError, reading
-from datamodules.core.sides import NOWHERE, TRAIN
-from datamodules.episodes.episode import SIDE_NAMES
+from datamodules.core.sides import NOWHERE
+from datamodules.episodes.episode import SIDE_NAMES, complete_sides
 
 INFO = "meta/info.json"
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -174,10 +174,7 @@ class Metadata:
         return dict(sorted(listed.items()))
 
     def sides(self, episodes: list[int]) -> list[int]:
-        """The split that `splits` gives each episode. One in two splits is held out.
-
-        The writer puts every episode in `train`, so that alone states nothing.
-        """
+        """The split that `splits` gives each episode. One in two splits is held out."""
         splits = self.info.get("splits") or {}
         if not isinstance(splits, dict):
             raise DataError(f"{self.file}: splits must map a name to episodes, not be {splits!r}.")
@@ -192,7 +189,7 @@ class Metadata:
             for episode in episodes:
                 if episode in singles or any(start <= episode < stop for start, stop in spans):
                     sides[episode] = named[name]
-        return [NOWHERE] * len(episodes) if set(sides.values()) <= {TRAIN, NOWHERE} else list(sides.values())
+        return complete_sides(list(sides.values()))
 
     def _spans(self, name: str, value: Any) -> list[tuple[int, float]]:
         """A split is a range such as `"0:50"`, or a list of ranges and episode numbers."""
