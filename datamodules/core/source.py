@@ -43,6 +43,8 @@ class Source:
     """For each row, whether to load it. Unusable rows keep their number and do not move the split."""
     predict_only: np.ndarray | None = None
     """For each row that `select` leaves out, whether a plain path still predicts it. `select` sets it."""
+    in_no_split: np.ndarray | None = None
+    """For each row, whether it is of no split, although its run has a side. `select` sets it."""
     lengths: np.ndarray | None = None
     """For each row, its length. If set, training batches hold rows of similar length."""
     rows_span_groups = False

@@ -60,24 +60,31 @@ def _room_keys(scene: CheckedScene) -> list[str]:
 
 
 def _links_by_image(scenes: Sequence[CheckedScene]) -> list[list[str]]:
-    """For each scene that shares its folder with another recording, a key for each of its image files.
+    """For each scene that shares its folder, or that of its images, with another recording: a key for each image file.
 
-    Two files side by side that list some of the same images thereby become one group, whatever their poses.
+    Two files that list some of the same images thereby become one group, whatever their poses.
     """
     in_folder: defaultdict[str, list[int]] = defaultdict(list)
     for number, scene in enumerate(scenes):
         if scene.views[0].colour.storage == "files":
-            in_folder[scene.folder].append(number)
+            first_image = _image_file(scene.folder, Names(scene.views[0].colour.content)[0])
+            for folder in {scene.folder, first_image.rpartition(os.sep)[0]}:
+                in_folder[folder].append(number)
     links: list[list[str]] = [[] for _ in scenes]
-    for folder, numbers in in_folder.items():
+    for numbers in in_folder.values():
         if len({scenes[number].key for number in numbers}) > 1:
             for number in numbers:
-                links[number] = [f"#{_digest(os.fsencode(x))}" for x in _image_files(folder, scenes[number].views[0])]
+                files = _image_files(scenes[number].folder, scenes[number].views[0])
+                links[number] = [f"#{_digest(os.fsencode(file))}" for file in files]
     return links
 
 
+def _image_file(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name))  # noqa: PTH118 (one call a frame)
+
+
 def _image_files(folder: str, view: CheckedView) -> list[str]:
-    return [os.path.normpath(os.path.join(folder, name)) for name in Names(view.colour.content)]  # noqa: PTH118
+    return [_image_file(folder, name) for name in Names(view.colour.content)]
 
 
 def _file_digest(file: str) -> str:

@@ -37,6 +37,10 @@ class Sampling:
     def training_clips(self, frames: int) -> int:
         return 0 if frames < self.span else self.clips_per_scene or frames // self.span
 
+    def spare_clips(self, frames: int) -> int:
+        """How many more clips evaluation would take than training does."""
+        return max(0, self.evaluation_clips(frames) - self.training_clips(frames))
+
     def evaluation_clips(self, frames: int) -> int:
         whole, rest = divmod(frames, self.span)
         return whole + 1 if whole and rest and self.to_the_end else whole
@@ -49,7 +53,9 @@ class Pool(NamedTuple):
     frames: np.ndarray
     rows: np.ndarray
     sampling: Sampling
-    predict_only: bool = False
+    spare: int = 0
+    """How many of the last `rows` are for predict alone, which covers the frames however few clips training takes."""
+    held_out: bool = False
     """Whether these are frames of a training scene that are kept from training, and so are in no split."""
 
 
@@ -84,8 +90,8 @@ class ClipPlan:
         self._pool_of_row = np.repeat(np.arange(len(pools)), counts)[order]
         self._clip_of_row = order - offsets_of(counts)[self._pool_of_row]
         facts = [
-            (scene, len(frames), len(rows), sampling.low, sampling.high, sampling.evaluation_clips(len(frames)))
-            for scene, frames, rows, sampling, _ in pools
+            (pool.scene, len(pool.frames), len(pool.rows), pool.spare, pool.sampling.low, pool.sampling.high)
+            for pool in pools
         ]
         self._facts = np.array(facts, np.int64).reshape(-1, 6)
         self._draws_strides = any(pool.sampling.high > pool.sampling.low for pool in pools)
@@ -95,8 +101,10 @@ class ClipPlan:
         if (self.rows[places] != rows).any():
             raise IndexError(f"Row {np.setdiff1d(rows, self.rows)[0]} is in no split, and so has no clip.")
         pool, clip = self._pool_of_row[places], self._clip_of_row[places]
-        scene, length, count, stride, high, evaluation_count = self._facts.take(pool, 0).T
+        scene, length, count, spare, stride, high = self._facts.take(pool, 0).T
         steps = self.num_frames - 1
+        if context.training:
+            count = count - spare
         if context.training and self._draws_strides:
             longest = np.minimum(high, (length - 1) // steps) if steps else high
             stride = stride + (context.random_array(stream="stride") * (longest - stride + 1)).astype(np.int64)
@@ -109,8 +117,9 @@ class ClipPlan:
             start = first + (draw * (stop - first)).astype(np.int64)
         elif self.selector:
             start = (first + stop) // 2
-        else:  # predict also reads training rows, and there may be any number of those
-            start = np.where(count == evaluation_count, np.minimum(clip * span, starts - 1), first)
+        else:  # predict also reads training rows, which are spread evenly if they are too many to lie end to end
+            spread = clip * (starts - 1) // np.maximum(count - 1, 1)
+            start = np.where((count - 1) * span < length, np.minimum(clip * span, starts - 1), spread)
 
         if self.selector:
             chosen = self._selected(pool, clip, start, context)

@@ -153,9 +153,11 @@ class MultiViewSource(Source):
         pools = [pool for pool in self.pools(sides) if len(pool.rows)]
         self.plan = ClipPlan(pools, self.options.num_frames, self.options.selector, self._poses_for_selector)
         loaded = np.zeros(self.run_lengths.sum(), bool)
-        self.predict_only = loaded.copy()
+        self.predict_only, self.in_no_split = loaded.copy(), loaded.copy()
         for pool in pools:
-            (self.predict_only if pool.predict_only else loaded)[pool.rows] = True
+            own, spare = np.split(pool.rows, [len(pool.rows) - pool.spare])
+            loaded[own] = self.predict_only[spare] = True
+            self.in_no_split[pool.rows] = pool.held_out
         return loaded
 
     def _poses_for_selector(self, scene: int) -> np.ndarray:

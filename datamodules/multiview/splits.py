@@ -37,11 +37,12 @@ class SplitByScene(MultiViewSource):
     @staticmethod
     def _rows_needed(item: ChosenScene) -> int:
         frames, trainable = len(item.scene), int(item.scene.trainable.sum())
-        in_train = item.sampling.training_clips(trainable) + item.sampling.evaluation_clips(frames - trainable)
-        return max(in_train, item.sampling.evaluation_clips(frames))
+        sampling = item.sampling
+        trained = sampling.training_clips(trainable) + sampling.spare_clips(trainable)
+        return max(trained + sampling.evaluation_clips(frames - trainable), sampling.evaluation_clips(frames))
 
     def pools(self, sides: np.ndarray) -> Iterator[Pool]:
-        held_out = 0
+        held_out = too_few = 0
         for number, (item, side) in enumerate(zip(self.scenes, sides.tolist(), strict=True)):
             frames, sampling = np.arange(len(item.scene), dtype=np.int32), item.sampling
             rows = np.arange(self._first_row[number], self._first_row[number + 1])
@@ -49,10 +50,12 @@ class SplitByScene(MultiViewSource):
                 yield Pool(number, frames, rows[: sampling.evaluation_clips(len(frames))], sampling)
                 continue
             trained, others = frames[item.scene.trainable], frames[~item.scene.trainable]
-            clips = sampling.training_clips(len(trained))
-            yield Pool(number, trained, rows[:clips], sampling)
-            spare_rows = rows[clips : clips + sampling.evaluation_clips(len(others))]
-            yield Pool(number, others, spare_rows, sampling, predict_only=True)
+            spare = sampling.spare_clips(len(trained))
+            clips = sampling.training_clips(len(trained)) + spare
+            yield Pool(number, trained, rows[:clips], sampling, spare)
+            other_rows = rows[clips : clips + sampling.evaluation_clips(len(others))]
+            yield Pool(number, others, other_rows, sampling, spare=len(other_rows), held_out=True)
+            too_few += not clips and len(trained) > 0
             held_out += len(others)
         if held_out:
             log.warning(
@@ -60,6 +63,8 @@ class SplitByScene(MultiViewSource):
                 "split_by='frame' evaluates on them.",
                 held_out,
             )
+        if too_few:
+            log.warning("%d training scene(s) have too few other frames for a clip, and are not trained on.", too_few)
 
 
 class SplitByFrame(MultiViewSource):
@@ -102,10 +107,12 @@ class SplitByFrame(MultiViewSource):
             own, rows_each = sides[self._first_run[number] : self._first_run[number + 1]], self._rows_per_frame[number]
             for side in set(own.tolist()) - {NOWHERE}:
                 if side == TRAIN:
-                    frames, sampling = np.flatnonzero((own == side) & item.scene.trainable), item.sampling
-                    clips = sampling.training_clips(len(frames))
+                    frames = np.flatnonzero((own == side) & item.scene.trainable)
+                    sampling = replace(item.sampling, to_the_end=True)
+                    spare = sampling.spare_clips(len(frames))
+                    clips = sampling.training_clips(len(frames)) + spare
                 else:
-                    frames = np.flatnonzero(own == side)
+                    frames, spare = np.flatnonzero(own == side), 0
                     sampling = replace(item.sampling, low=1, high=1, to_the_end=True)
                     clips = sampling.evaluation_clips(len(frames))
                     if clips and each_is_an_anchor:
@@ -115,7 +122,8 @@ class SplitByFrame(MultiViewSource):
                     continue
                 first_rows = self._first_row[number] + rows_each * frames
                 rows = expand_runs(first_rows, np.full(len(frames), rows_each))
-                yield Pool(number, frames.astype(np.int32), rows[np.arange(clips) * len(rows) // clips], sampling)
+                used = rows[np.arange(clips) * len(rows) // clips]
+                yield Pool(number, frames.astype(np.int32), used, sampling, spare)
         for side in np.flatnonzero(unused):
             log.warning(
                 "%d scene(s) have too few %s frames for a clip of num_frames=%d, so those frames are not used.",

@@ -114,3 +114,13 @@ def test_overlap_falls_with_distance_and_with_angle():
     poses[3] = np.diag([-1, 1, -1, 1])
     assert pose_overlap(poses, 0, depth=2).tolist() == pytest.approx([1, 0.5, 0, 0], abs=0.11)
     assert select_by_overlap(poses[[0, 2, 1]], 2, np.random.default_rng(0), 0, least=0.9, depth=2).tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("split_by", ["scene", "frame"])
+@pytest.mark.parametrize("clips", [1, 42, 500])
+def test_predict_covers_a_training_scene_however_many_clips_training_takes(tmp_path, split_by, clips):
+    options = {"fractions": (1, 0, 0), "split_by": split_by, "holdout_every": None, "batch_size": 500}
+    module = MultiViewDataModule(tmp_path, 9, reader=read_ring, clips_per_scene=clips, cache_frames=False, **options)
+    assert len(module.indices("train")) == clips
+    assert frames_in(module.predict_dataloader()) == list(range(200))
+    assert set(module.splits_of(module.indices("predict"))) == {"train"}

@@ -99,7 +99,9 @@ def test_blender_parts_are_the_split(tmp_path, has_main_file):
     module = by_frame(tmp_path)
     assert {split: poses_in(module, split) for split in parts} == parts
     assert poses_in(MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0)), "train") == parts["train"]
-    assert poses_in(MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0)), "predict") == list(range(40))
+    whole = MultiViewDataModule(tmp_path, 1, fractions=(1, 0, 0))
+    assert poses_in(whole, "predict") == list(range(40))
+    assert sorted(whole.splits_of(whole.indices("predict"))) == 10 * ["none"] + 30 * ["train"]
 
 
 def test_the_leak_check_is_by_image_whichever_file_lists_it(capture, tmp_path):
@@ -116,9 +118,11 @@ def test_the_leak_check_is_by_image_whichever_file_lists_it(capture, tmp_path):
     assert poses_in(dropped, "train") == sorted(set(range(30)) - {4, 7})
 
 
-def test_files_that_list_the_same_images_are_one_scene(capture, tmp_path):
+@pytest.mark.parametrize("other", ["b.json", "val/transforms.json"])
+def test_files_that_list_the_same_images_are_one_scene(capture, tmp_path, other):
+    (tmp_path / "val").mkdir()
     train = write_part(capture, tmp_path / "a.json", range(30), f"{capture}/")
-    inside = write_part(capture, tmp_path / "b.json", [7, 35], f"{capture}/images/../")
+    inside = write_part(capture, tmp_path / other, [7, 35], f"{capture}/images/../")
     with pytest.raises(DataError, match="train and val share"):
         MultiViewDataModule({"train": train, "val": inside}, 1).setup()
 

@@ -50,4 +50,5 @@ def split_index(
     source, name = index.source, type(index.source).__name__
     selected = checked_mask(f"The result of {name}.select", source.select(split.sides), index.row_count)
     predict_only = checked_mask(f"{name}.predict_only", source.predict_only, index.row_count)
-    return replace(split, selected=selected, predict_only=predict_only)
+    in_no_split = checked_mask(f"{name}.in_no_split", source.in_no_split, index.row_count)
+    return replace(split, selected=selected, predict_only=predict_only, in_no_split=in_no_split)

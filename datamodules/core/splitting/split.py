@@ -30,6 +30,8 @@ class Split:
     """For each row, whether `Source.select` chose it."""
     predict_only: np.ndarray | None = None
     """For each row that was not selected, whether a plain path still predicts it."""
+    in_no_split: np.ndarray | None = None
+    """For each row, whether it is of no split, although its run has a side."""
     _rows: dict[str, np.ndarray] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -110,8 +112,8 @@ class Split:
         """The name of the split that each of `rows` is in, or "none" for a row that was left out."""
         rows, names = np.asarray(rows, np.int64), (*SPLITS, "none")
         sides = self.sides[self.index.runs_of(rows)]
-        if self.predict_only is not None:
-            sides = np.where(self.predict_only[rows], NOWHERE, sides)
+        if self.in_no_split is not None:
+            sides = np.where(self.in_no_split[rows], NOWHERE, sides)
         return [names[side] for side in sides.tolist()]
 
     def strata_of(self, rows: Any) -> np.ndarray | None:

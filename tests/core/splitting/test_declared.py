@@ -87,7 +87,8 @@ def test_predict_is_every_row_of_a_plain_path_and_else_the_predict_or_test_split
 
 
 def test_a_row_that_no_split_may_have_can_still_be_predicted():
-    result = split(range(9), select=lambda sides: np.arange(9) > 1, predict_only=np.arange(9) == 1)
+    second = np.arange(9) == 1
+    result = split(range(9), select=lambda sides: np.arange(9) > 1, predict_only=second, in_no_split=second)
     assert result.rows("predict").tolist() == result.groups("predict").tolist() == list(range(1, 9))
     assert (result.splits_of([1]), 1 in side_of(result)) == (["none"], False)
 
