@@ -102,13 +102,14 @@ def test_parquet_and_data_in_python_give_the_same_rows(clean, tmp_path, datasets
 
 
 def test_the_nulls_that_arrow_pads_nested_records_with_are_absent(tmp_path, datasets):
-    padded = datasets.Dataset.from_list(SEVERAL)
+    records = json.loads(json.dumps(SEVERAL, sort_keys=True))  # older releases of pyarrow sort the fields they infer
+    padded = datasets.Dataset.from_list(records)
     assert padded[0]["state"] == {"plan": "pro", "seats": None}
     pq.write_table(padded.data.table, tmp_path / "a.parquet")
-    expected = batches_of(SEVERAL, TOKENIZER)
+    expected = batches_of(records, TOKENIZER)
     for data in (padded, tmp_path / "a.parquet"):
         assert_same(batches_of(data, TOKENIZER), expected)
-    exported = [row | {"state": record["state"]} for row, record in zip(padded, SEVERAL, strict=True)]
+    exported = [row | {"state": record["state"]} for row, record in zip(padded, records, strict=True)]
     assert_same(batches_of(write_rows(tmp_path / "a.jsonl", exported), TOKENIZER), expected)
 
 
