@@ -47,9 +47,11 @@ class EpisodeFrames:
         frames: np.ndarray,
         contiguous: bool,
         runs: tuple[np.ndarray, np.ndarray] | None = None,
+        order: np.ndarray | None = None,
     ) -> list[Tensor]:
         """Frame `frames[i]` of episode `episodes[i]`. The rest is as in `FrameStore.read`."""
-        return self.store.read(self._track_of[episodes], frames, contiguous, runs)
+        tracks_in_order = None if order is None else self._track_of[order]
+        return self.store.read(self._track_of[episodes], frames, contiguous, runs, tracks_in_order)
 
     def check_files(self) -> None:
         """Rows were read at set-up, so pictures from a later version of the same file may not go with them."""

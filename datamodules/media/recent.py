@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
 
@@ -34,6 +34,16 @@ class Recent(Generic[Value]):
     def is_pending(self, key: Hashable) -> bool:
         """Whether a thread is making this value now."""
         return key in self._pending
+
+    def held(self) -> list[Any]:
+        """The keys of the values that are kept now."""
+        with self._lock:
+            return list(self._values)
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            if key in self._values:
+                self._total -= self._values.pop(key)[1]
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         """The value for `key`. One thread makes it, and the others wait for its result or its exception."""

@@ -19,6 +19,7 @@ from datamodules.core.errors import DataError, Problems
 from datamodules.core.storage.cache import Cache, progress
 from datamodules.core.threads import cores, map_ahead
 from datamodules.media.frame_cache import FrameCache
+from datamodules.media.in_order import InOrder
 from datamodules.media.pixels import Size, resize
 from datamodules.media.recent import Recent
 from datamodules.media.track import Blank, Track
@@ -27,6 +28,9 @@ from datamodules.tensors.buffers import empty_array
 LARGE_FRAME_BYTES = 1 << 17
 """From this size on, a cached frame is handed out as a view and not copied."""
 MAX_SHARED_BYTES = 2 << 30
+MAX_IN_ORDER_BYTES = 1 << 30
+LONG_RUN = 32
+"""Frames from one keyframe to the next, from which on threads that read in order share them."""
 FRAMES_A_TASK = 32
 
 Places = dict[int, list[int]]
@@ -64,6 +68,7 @@ class FrameStore:
         self._runs: Recent[dict[int, np.ndarray]] = Recent(
             min(shared_frames, MAX_SHARED_BYTES // self._frame_bytes), len
         )
+        self._in_order = InOrder(tracks, MAX_IN_ORDER_BYTES // self._frame_bytes)
 
     def read(
         self,
@@ -71,6 +76,7 @@ class FrameStore:
         frames: ArrayLike,
         contiguous: bool = False,
         runs: tuple[ArrayLike, ArrayLike] | None = None,
+        order: np.ndarray | None = None,
     ) -> list[Tensor]:
         """Frame `frames[i]` of track `tracks[i]` for each `i`, in order, as blocks `(n, C, h, w)`.
 
@@ -81,6 +87,7 @@ class FrameStore:
                 the cache, which must not be written to or handed to a user.
             runs: For each frame, the start and the stop of a range around it that other reads will want soon. The
                 first read decodes the whole range, and the others take their frames from it.
+            order: The tracks, ascending, that this read and others go through from their first frame to their last.
         """
         wanted = list(zip(np.ravel(tracks).tolist(), np.ravel(frames).tolist(), strict=True))
         found = self._cache.find(wanted)
@@ -93,11 +100,16 @@ class FrameStore:
             np.concatenate(ready, out=out.reshape(-1, *self.shape[1:]))
         else:
             ranges = [] if runs is None else list(map(range, np.ravel(runs[0]).tolist(), np.ravel(runs[1]).tolist()))
-            self._read_mixed(wanted, found, ranges, out)
+            self._read_mixed(wanted, found, ranges, order, out)
         return [torch.from_numpy(out)]
 
     def _read_mixed(
-        self, wanted: list[tuple[int, int]], found: list[np.ndarray | None], ranges: list[range], out: np.ndarray
+        self,
+        wanted: list[tuple[int, int]],
+        found: list[np.ndarray | None],
+        ranges: list[range],
+        order: np.ndarray | None,
+        out: np.ndarray,
     ) -> None:
         """Copies the frames that the cache had into `out`, and decodes the others."""
         alone: defaultdict[int, Places] = defaultdict(dict)
@@ -112,7 +124,8 @@ class FrameStore:
             else:
                 alone[track].setdefault(frame, []).append(place)
         for track, places in alone.items():
-            self._read_alone(track, places, out)
+            if others := places if order is None else self._read_in_order(track, places, order, out):
+                self._read_alone(track, others, out)
         self._read_runs(in_runs, out)
 
     def _place(self, stored: np.ndarray, target: np.ndarray) -> None:
@@ -137,6 +150,21 @@ class FrameStore:
         for frame, found in places.items():
             for place in found[1:] if direct else found:
                 self._place(targets[frame], out[place])
+
+    def _read_in_order(self, track: int, places: Places, order: np.ndarray, out: np.ndarray) -> Places:
+        """Reads the frames that lie in long runs, and returns the others."""
+        others, run, pictures = {}, range(0), {}
+        for frame in sorted(places):
+            if frame not in run:
+                run = self.tracks[track].decoded_together(frame)
+                is_shared = len(run) >= LONG_RUN and self._in_order.has_room_for(run)
+                pictures = self._in_order.get(track, run, order, self._decode_run) if is_shared else {}
+            if frame in pictures:
+                for place in places[frame]:
+                    self._place(pictures[frame], out[place])
+            else:
+                others[frame] = places[frame]
+        return others
 
     def _read_runs(self, wanted: Mapping[tuple[int, range], Places], out: np.ndarray) -> None:
         """Leaves the runs that another thread is decoding for last, so that neither waits while there is work."""

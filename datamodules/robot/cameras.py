@@ -11,7 +11,7 @@ from datamodules.core.errors import DataError
 from datamodules.core.storage.cache import Cache
 from datamodules.episodes.frames import EpisodeFrames
 from datamodules.episodes.table import EpisodeTable
-from datamodules.media.store import MAX_SHARED_BYTES
+from datamodules.media.store import LONG_RUN, MAX_SHARED_BYTES
 from datamodules.media.track import Size
 from datamodules.tensors.depth import depth_in_metres
 from datamodules.tensors.images import normalize_images
@@ -48,13 +48,17 @@ class CameraFrames:
         shared = RUNS_A_ROW * batch_size * self.run * len(self.offsets) if self.run > 1 else 0
         self.frames = EpisodeFrames(table, key, chosen, self.size, cache, shared)
 
-    def read(self, episodes: np.ndarray, now: np.ndarray, context: Context, in_blocks: bool) -> list[Tensor]:
-        """The compact pictures for frame `now[i]` of episode `episodes[i]`."""
+    def read(
+        self, episodes: np.ndarray, now: np.ndarray, context: Context, in_blocks: bool, order: np.ndarray | None
+    ) -> list[Tensor]:
+        """The compact pictures for frame `now[i]` of episode `episodes[i]`, in a pass through the episodes `order`."""
         last = self.lengths[episodes, None] - 1
         frames = (now[:, None] + self.offsets).clip(0, last)
         fits = self.run > 1 and len(now) <= self._most_rows  # the Tuner can raise the batch size after set-up
         runs = self._runs(now[:, None], last) if in_blocks and fits else None
-        return self.frames.read(episodes.repeat(len(self.offsets)), frames.ravel(), context.will_move, runs)
+        if np.ptp(self.offsets) > LONG_RUN:  # such a window is in several places of the video at once
+            order = None
+        return self.frames.read(episodes.repeat(len(self.offsets)), frames.ravel(), context.will_move, runs, order)
 
     def _runs(self, now: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each wanted frame, the start and the stop of the frames that the rows drawn with it will want."""

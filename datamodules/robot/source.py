@@ -11,6 +11,7 @@ import numpy as np
 from datamodules.core.context import Context
 from datamodules.core.errors import DataError, log, printable
 from datamodules.core.index import name_inputs
+from datamodules.core.sides import SPLITS
 from datamodules.core.source import Batch, Source, spread
 from datamodules.core.splitting.selection import keep_at_most
 from datamodules.core.storage.cache import Cache
@@ -26,6 +27,12 @@ from datamodules.robot.options import Options
 
 READ_BYTES = 4 << 20  # without cameras, about so much is read in one call and then cut into batches
 MOST_ROWS_AT_ONCE = 4096
+
+
+def _episodes_in_order(sides: np.ndarray, chosen: np.ndarray) -> dict[str, np.ndarray]:
+    """The episodes of each split that is not shuffled. Predict has them all, unless it has its own."""
+    episodes = {split: np.flatnonzero(chosen & (sides == SPLITS.index(split))) for split in ("val", "test", "predict")}
+    return episodes if len(episodes["predict"]) else episodes | {"predict": np.flatnonzero(chosen)}
 
 
 class RobotSource(Source):
@@ -52,6 +59,7 @@ class RobotSource(Source):
         self._own_task_numbers = {task: stated.get(task) for task in table.words["task"]}
         self._number_tasks(None)
         self._chosen = np.ones(len(episodes), bool)
+        self._episodes_in_order: dict[str, np.ndarray] = {}
 
         cameras, numeric = list(episodes[0].cameras), [key for key in table.columns if key not in table.words]
         self.windows = {
@@ -102,6 +110,7 @@ class RobotSource(Source):
         if not self.cameras or (chosen != self._chosen).any():
             self.cameras = {key: self._open_camera(key, chosen) for key in self.table.episodes[0].cameras}
         self._chosen = chosen
+        self._episodes_in_order = _episodes_in_order(sides, chosen)
         return None if chosen.all() else np.repeat(chosen, self.table.lengths)
 
     def _open_camera(self, key: str, chosen: np.ndarray) -> CameraFrames:
@@ -153,8 +162,9 @@ class RobotSource(Source):
             wanted = rows[:, None] + offsets
             places[key] = np.minimum(np.maximum(wanted, first[:, None]), last[:, None])
             pads[f"{key}_is_pad"] = places[key] != wanted
+        order = self._episodes_in_order.get(context.split)
         for key, camera in self.cameras.items():
-            batch[key] = camera.read(episodes, rows - first, context, self._in_blocks and context.training)
+            batch[key] = camera.read(episodes, rows - first, context, self._in_blocks and context.training, order)
         for key, column in table.columns.items():
             values = column.take(places.get(key, rows), 0)
             if key == "task":
@@ -178,10 +188,8 @@ class RobotSource(Source):
 
     def by_row(self) -> "RobotSource":
         """Another loader draws rows in an order of its own, in which the rest of a decoded block would be wasted."""
-        if not self._in_blocks:
-            return self
         alone = copy.copy(self)
-        alone._in_blocks = False
+        alone._in_blocks, alone._episodes_in_order = False, {}
         return alone
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:

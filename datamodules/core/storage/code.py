@@ -177,8 +177,8 @@ class _Describer:
             reduce = copyreg.dispatch_table.get(type(value))
             recipe = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # locks, open files and the like have no state that could be compared
-            items = tuple(value.items()) if isinstance(value, Mapping) else ()
-            return self.describe((type(value), getattr(value, "__dict__", None), items), depth)
+            entries = tuple(value.items()) if isinstance(value, Mapping) else ()
+            return self.describe((type(value), getattr(value, "__dict__", None), entries), depth)
         if isinstance(recipe, str):  # a function written in C
             return [recipe, origin(getattr(value, "__module__", None) or "builtins")]
         arguments, state, *items = (*recipe, None)[1:5]
