@@ -63,11 +63,19 @@ def gather_settings(stage: str, words: list[str]) -> Settings:
         raise DataError(f"{checkpoint}: holds no settings that this command can read. Pass --config too.")
     resume = [f"--ckpt_path={checkpoint or 'null'}"] if known.ckpt_path else []
     return Settings(
-        arguments=[stage, *(f"--config={config}" for config in configs), *options, *resume],
+        arguments=[stage, *(f"--config={config}" for config in configs), *map(_with_text_kept, joined), *resume],
         config_digests=list(dict.fromkeys([*applied, *digests])),
         choices=list({choice.partition("=")[0]: choice for choice in [*stored.get("choices", []), *choices]}.values()),
         from_checkpoint=bool(stored),
     )
+
+
+def _with_text_kept(option: str) -> str:
+    """The parser would read a question such as "Mood: good or bad?" as a YAML mapping, unless it comes in a config."""
+    name, _, value = option.partition("=")
+    if name in ("--data.question", "--data.init_args.question") and ":" in value:
+        return f"--config={json.dumps({'data': {'init_args': {'question': value}}}, ensure_ascii=False)}"
+    return option
 
 
 def _inherited(config: dict[str, Any], stage: str, checkpoint: str) -> dict[str, Any]:
