@@ -18,6 +18,7 @@ MARGIN_TOKENS = 128  # read beyond what is kept, because the tokens next to a cu
 CHARACTERS_A_TOKEN = 8  # more than prose needs, so that one window is nearly always enough
 PIECE_CHARACTERS = 1 << 18  # a tokenizer takes about 100 bytes a character
 WORD_COST = 3  # a word costs about this many times more to tokenize alone than in its text
+REMEMBERED_WORDS, LONGEST_REMEMBERED = 1 << 16, 32  # together about 10 MB
 COPY_TOKENS = 1 << 18
 
 _WORD_END = re.compile(r"(?<=\S) ")
@@ -89,6 +90,7 @@ class TextTokenizer:
         self._mask, self._reserved = mask, sorted(reserved)
         self._unknown = self.backend.token_to_id(getattr(self.backend.model, "unk_token", None) or "")
         self.by_word = _tokenizes_word_by_word(self.backend)
+        self._known_words: dict[str, bytes] = {}
 
     def __call__(self, texts: Sequence[str], limit: int, keep_end: Sequence[bool] | None = None) -> Runs:
         """The ids of each text. A text of more than `limit` tokens gives more than `limit`, but perhaps not all.
@@ -146,9 +148,21 @@ class TextTokenizer:
         if len(vocabulary.dictionary) * WORD_COST >= len(words):
             return self._encode(texts)
         numbers = np.frombuffer(vocabulary.indices.buffers()[1], np.int32, len(words))  # `to_numpy` imports pandas
-        by_word = self._encode(vocabulary.dictionary.to_pylist()).take(numbers)
+        by_word = self._look_up(vocabulary.dictionary.to_pylist()).take(numbers)
         token_edges = offsets_of(by_word.lengths)[np.searchsorted(edges, text_edges)]
         return Runs.end_to_end(by_word.ids[expand_runs(by_word.starts, by_word.lengths)], np.diff(token_edges))
+
+    def _look_up(self, words: list[str]) -> Runs:
+        """The ids of distinct words. The first that are met are remembered, and the common ones are among those."""
+        found = [self._known_words.get(word, b"") for word in words]
+        new = [number for number, ids in enumerate(found) if not ids]
+        runs = self._encode([words[number] for number in new])
+        content, size = runs.ids.tobytes(), runs.ids.itemsize
+        for number, start, length in zip(new, runs.starts.tolist(), runs.lengths.tolist(), strict=True):
+            found[number] = content[start * size : (start + length) * size]
+            if len(self._known_words) < REMEMBERED_WORDS and len(words[number]) <= LONGEST_REMEMBERED:
+                self._known_words[words[number]] = found[number]
+        return Runs.end_to_end(np.frombuffer(b"".join(found), np.int32), [len(ids) // size for ids in found])
 
     def _encode_pieces(self, text: str, size: int, needed: int, from_end: bool) -> np.ndarray:
         """For text with few tokens for its length, such as padding or one endless word: a piece at a time."""

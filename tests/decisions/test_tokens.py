@@ -76,6 +76,16 @@ def test_the_tokenizer_never_sees_much_more_than_is_kept(state, monkeypatch):
     assert kept == (expected[-len(kept) :] if isinstance(state, list) else expected[: len(kept)])
 
 
+def test_a_word_is_not_tokenized_again_while_there_is_room_to_remember_it(monkeypatch):
+    monkeypatch.setattr(tokens, "REMEMBERED_WORDS", 2)
+    tokenize, text = TextTokenizer(BACKENDS["bert"][0].to_str(), "[MASK]", []), "the card 12"
+    tokenize([text] * 9, 99)
+    seen, encode = [], tokenize._encode
+    monkeypatch.setattr(tokenize, "_encode", lambda words: seen.extend(words) or encode(words))
+    assert tokenize([text] * 9, 99).one(8).tolist() == whole(tokenize, text)
+    assert seen == [" 12"]
+
+
 def test_runs_are_copied_alike_in_blocks_of_any_size(monkeypatch):
     monkeypatch.setattr(tokens, "COPY_TOKENS", 3)
     out = np.zeros(9, int)

@@ -59,6 +59,14 @@ def test_an_option_may_hold_spaces(sample, capsys):
     assert report["splits"]["train"]["groups"] == 12
 
 
+def test_a_question_with_a_colon_stays_text(encoder_folder):
+    write_rows(Path("rows.jsonl"), [{"state": "a", "options": ["a", "b"]}])
+    data = ["--data.path=rows.jsonl", f"--data.tokenizer={encoder_folder}", "--data.question", "Mood: a or b?"]
+    main(["predict", "--config=decisions", *data])
+    (file,) = Path().rglob("predictions.jsonl")
+    assert json.loads(file.read_text())["question"] == "Mood: a or b?"
+
+
 def test_inspect_takes_a_name_that_is_not_valid_yaml(sample, capsys):
     Path("games: \U0001f3b2").symlink_to(sample("drop7"))
     assert inspect(capsys, "drop7", "games: \U0001f3b2")["ok"]
