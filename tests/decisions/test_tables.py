@@ -222,6 +222,7 @@ def test_a_folder_is_read_whole_but_for_what_holds_no_records(tmp_path, caplog):
 def test_records_under_an_unknown_name_are_not_skipped(name, content, tmp_path):
     for other in ("a.csv", "a.csv.bak", "a.csv~"):
         written(tmp_path / other, FILES["a.csv"])
+    written(tmp_path / "look.ipynb", '{"cells": [{"outputs": [{"text": []}]}]}')
     written(tmp_path / "notes.txt", "The text, and its intent\n")
     assert len(batches_of(tmp_path, TOKENIZER, **PLAIN)[0]["index"]) == 3
     written(tmp_path / name, content)

@@ -28,7 +28,8 @@ UNREAD_SUFFIXES = (
 )
 """Files that are likely to be data, and so are refused rather than passed over."""
 SUFFIXES = (*TEXT_SUFFIXES, *PARQUET_SUFFIXES, *COMPRESSIONS, *UNREAD_SUFFIXES)
-BACKUP_ENDINGS = ("~", ".bak", ".orig", ".old", ".tmp")
+IGNORED_ENDINGS = ("~", ".bak", ".orig", ".old", ".tmp", ".ipynb")
+"""Backups and notebooks, which can start as records do."""
 METADATA_BYTES = 1 << 24
 _ARRAY_OF_RECORDS = re.compile(r"\[\s*\{")
 _JSON_VALUES = re.compile(r"\[|\{ *\n")
@@ -63,7 +64,7 @@ def _is_data(file: Path, state_column: str) -> bool:
     """Whether a file in a folder must be read or refused: by its suffix, or else by how it starts."""
     if file.suffix.lower() in SUFFIXES:
         return not _is_metadata(file, state_column)
-    if not file.is_file() or file.name.lower().endswith(BACKUP_ENDINGS):
+    if not file.is_file() or file.name.lower().endswith(IGNORED_ENDINGS):
         return False
     with suppress(DataError):
         start = beginning(file)
