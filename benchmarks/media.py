@@ -2,7 +2,8 @@
 
 Every way reads the same generated files of 480 x 640 and yields clips of float32 RGB in 0..1. Ours also yields their
 cameras and depth. The peers decode with OpenCV, at a reduced scale where JPEG allows it, under a DataLoader and under
-SPDL if that is installed, with one worker a core.
+SPDL if that is installed, with one worker a core. Our training clips overlap, so the epoch that fills the cache also
+finds some of its frames there.
 """
 
 import argparse
@@ -27,9 +28,10 @@ import cv2
 import numpy as np
 import torch
 
+from benchmarks import robot_data
 from benchmarks.measure import private_megabytes, short, table
 from benchmarks.peers import stock_loader
-from datamodules import MultiViewDataModule
+from datamodules import MultiViewDataModule, RobotDataModule
 from datamodules.core.threads import cores
 
 NATIVE, QUARTER = (480, 640), (120, 160)
@@ -158,7 +160,7 @@ def bare_decoder_rate(folder: Path) -> dict[str, float]:
 
     with ThreadPoolExecutor(cores()) as pool:
         start = time.perf_counter()
-        return {"bare decoder": sum(pool.map(play, folder.glob("*/rgb/*.mp4"))) / (time.perf_counter() - start)}
+        return {"bare decoder": sum(pool.map(play, folder.glob("*/**/*.mp4"))) / (time.perf_counter() - start)}
 
 
 def compare(
@@ -178,6 +180,20 @@ def compare(
     best = max(middle, key=middle.__getitem__)
     ratios = f"{uncached / middle[best]:.2f}x", f"{filling / uncached:.0%}", f"{warm / uncached:.1f}x"
     return [name, f"{size[0]} x {size[1]}", short(uncached), f"{best}, {short(middle[best])}", *ratios]
+
+
+def in_order(folder: Path, scale: float, rounds: int) -> str:
+    """Robot episodes whose keyframes are far apart, as validation reads them."""
+    length = max(40, round(420 * scale))
+    root = robot_data.write_episodes(folder, 12, length, [robot_data.clip(length, (256, 256), robot_data.LONG_GOP)])
+    module = RobotDataModule(root, cache_frames=False, cache_dir=folder.parent / "cache", fractions=(1, 0, 0))
+    module.setup()
+    shares = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        rate = sum(len(batch["index"]) for batch in module.predict_dataloader()) / (time.perf_counter() - start)
+        shares.append(rate / bare_decoder_rate(root)["bare decoder"])
+    return f"Long GOPs, read in order and uncached: {median(shares):.0%} of the bare decoder's rate."
 
 
 def start_up(folder: Path, frames: int) -> list:
@@ -209,8 +225,10 @@ def main() -> None:
                 rows.append(compare(name, folder, size, partial(peer_rates, folder, suffix, size), arguments.rounds))
         folder = write_episodes(root / "video", 2 * scenes)
         rows.append(compare("H.264", folder, NATIVE, partial(bare_decoder_rate, folder), arguments.rounds))
+        long_gops = in_order(root / "robot", arguments.scale, arguments.rounds)
     header = ["files", "size", "uncached, frames/s", "fastest other", "uncached / other", "filling / uncached"]
     print(table([*header, "warm / uncached"], rows), end="\n\n")
+    print(long_gops, end="\n\n")
     print(table(["PNG frames", "set-up to first batch, cold cache", "private memory"], starts))
 
 

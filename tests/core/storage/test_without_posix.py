@@ -25,7 +25,7 @@ def test_no_module_needs_posix_to_be_imported():
     for file in (ROOT / "datamodules").rglob("*.py"):
         statements = [x for x in ast.parse(file.read_bytes()).body if isinstance(x, ast.Import | ast.Expr)]
         for text in map(ast.unparse, statements):
-            assert not text.startswith(("import fcntl", "import resource")), file
+            assert not text.startswith(("import fcntl", "import resource", "os.register_at_fork")), file
 
 
 def test_files_are_mapped_and_joined(tmp_path):
