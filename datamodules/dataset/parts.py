@@ -1,15 +1,20 @@
 """The kinds of dataset that users bring, behind one way to read their items and columns."""
 
 import sys
+from bisect import bisect_right
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from datamodules.core.errors import DataError
 from datamodules.core.generators import borrowed_generators
+
+KEYS_PER_DATASET = 1 << 40
+READ_AS_TEXT = ("date", "time", "datetime", "timedelta", "period", "interval")  # as pandas names kinds of object
 
 
 def _is_instance(value: Any, package: str, name: str) -> bool:
@@ -39,9 +44,12 @@ class Part:
         """What `default_collate` would make of the items, without making them."""
         raise NotImplementedError
 
-    def origin(self) -> tuple[Any, np.ndarray]:
-        """The dataset that these rows are a subset of, or else this one, and their numbers in it."""
-        return self.dataset, np.arange(len(self))
+    def row_keys(self, datasets: dict[int, int]) -> np.ndarray:
+        """A number for each row, which is the same through any `Subset` or `ConcatDataset` that holds the row.
+
+        `datasets` numbers those behind them by their `id`, in the order in which they are met.
+        """
+        return np.arange(len(self)) + KEYS_PER_DATASET * datasets.setdefault(id(self.dataset), len(datasets))
 
     def column(self, name: str) -> Any:
         """An attribute with one value a row, such as torchvision's `targets`, or else that key of every item."""
@@ -94,13 +102,35 @@ class SubsetOf(Part):
     def batch(self, rows: np.ndarray) -> Any:
         return self.whole.batch(self.rows[rows])
 
-    def origin(self) -> tuple[Any, np.ndarray]:
-        dataset, rows = self.whole.origin()
-        return dataset, rows[self.rows]
+    def row_keys(self, datasets: dict[int, int]) -> np.ndarray:
+        return self.whole.row_keys(datasets)[self.rows]
 
     def column(self, name: str) -> Any:
         values = as_list(self.whole.column(name))
         return [values[row] for row in self.rows.tolist()]
+
+
+class Concatenated(Part):
+    """A `ConcatDataset`, which is read through the datasets in it."""
+
+    def __init__(self, dataset: ConcatDataset[Any]) -> None:
+        super().__init__(dataset)
+        self.parts = [as_part(each) for each in dataset.datasets]
+        self.starts = [0, *dataset.cumulative_sizes[:-1]]
+
+    def items(self, rows: list[int]) -> list[Any]:
+        items: list[Any] = []
+        for number, run in groupby(rows, lambda row: bisect_right(self.starts, row) - 1):
+            items += self.parts[number].items([row - self.starts[number] for row in run])
+        return items
+
+    def row_keys(self, datasets: dict[int, int]) -> np.ndarray:
+        return np.concatenate([part.row_keys(datasets) for part in self.parts])
+
+    def column(self, name: str) -> Any:
+        if name in vars(self.dataset):
+            return super().column(name)
+        return [value for part in self.parts for value in as_list(part.column(name))]
 
 
 class DataFrame(Part):
@@ -118,7 +148,7 @@ class DataFrame(Part):
         return [{name: values[row] for name, values in self.columns.items()} for row in rows]
 
     def batch(self, rows: np.ndarray) -> Any:
-        return {name: _collate_column(values[rows]) for name, values in self.columns.items()}
+        return {name: _collate_column(name, values[rows]) for name, values in self.columns.items()}
 
     def column(self, name: str) -> Any:
         if name in self.columns:
@@ -131,8 +161,11 @@ class DataFrame(Part):
 def _as_array(column: Any) -> np.ndarray:
     values = column.to_numpy()
     if values.dtype.kind in "biufc":
-        return values
-    if column.dtype.kind in "mM":
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
+    kind = sys.modules["pandas"].api.types.infer_dtype(values, skipna=True)
+    if kind == "decimal":
+        return column.astype("float64").to_numpy()
+    if values.dtype.kind in "mM" or kind in READ_AS_TEXT:
         values = column.astype(str).to_numpy()
     values = values.astype(object)
     values[column.isna().to_numpy()] = None
@@ -147,7 +180,7 @@ class HuggingFace(Part):
         self.reads_whole_batches = dataset.format["type"] in (None, "torch", "numpy")
 
     def batch(self, rows: np.ndarray) -> Any:
-        return {name: _collate_column(values) for name, values in self.dataset[rows.tolist()].items()}
+        return {name: _collate_column(name, values) for name, values in self.dataset[rows.tolist()].items()}
 
     def column(self, name: str) -> Any:
         if name not in self.dataset.column_names:
@@ -155,14 +188,22 @@ class HuggingFace(Part):
         return self.dataset.select_columns(name).with_format("arrow")[:][name].to_pylist()
 
 
-def _collate_column(values: Any) -> Any:
-    """The values of one column as `default_collate` joins them. Text with gaps stays a list."""
+def _collate_column(name: str, values: Any) -> Any:
+    """The values of one column as `default_collate` joins them. Text with gaps, and objects, stay a list."""
     if isinstance(values, torch.Tensor):
         return values
     if isinstance(values, np.ndarray) and values.dtype.kind in "biufc":
         return torch.from_numpy(values if values.flags.writeable else values.copy())
     values = as_list(values)
-    return values if any(value is None for value in values) else default_collate(values)
+    try:
+        return values if any(value is None for value in values) else default_collate(values)
+    except TypeError:
+        return values
+    except RuntimeError as error:
+        raise DataError(
+            f"The values of column {name!r} cannot be stacked ({error}). Leave the column out, or pass a collate_fn "
+            "that pads it."
+        ) from error
 
 
 def as_list(values: Any) -> list[Any]:
@@ -177,6 +218,8 @@ def as_part(dataset: Any) -> Part:
         return HuggingFace(dataset)
     if type(dataset) is Subset:
         return SubsetOf(dataset)
+    if type(dataset) is ConcatDataset:
+        return Concatenated(dataset)
     if type(dataset) in (TensorDataset, torch.Tensor) or (type(dataset) is np.ndarray and dataset.dtype.kind in "biuf"):
         return Tensors(dataset)
     indexable = hasattr(dataset, "__len__") and (hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__"))

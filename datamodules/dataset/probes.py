@@ -27,15 +27,16 @@ def follows_global_generators(read: Callable[[], Any]) -> bool:
     return any((first or second) and not own for first, second, own in zip(*drew, seeded_itself, strict=True))
 
 
-def has_own_generator(read: Callable[[], Any]) -> bool:
+def has_own_generator(read: Callable[[], Any], reads: int = 2) -> bool:
     """Whether `read` gives other numbers even when the global generators are the same."""
     results = []
     with borrowed_generators():
-        for _ in range(2):
+        for _ in range(reads):
             seed_generators(b"the same seed")
             results.append(read())
-    first, second = (list(_arrays(result)) for result in results)
-    return len(first) != len(second) or not all(map(partial(np.array_equal, equal_nan=True), first, second))
+    first, *others = (list(_arrays(result)) for result in results)
+    equal = partial(np.array_equal, equal_nan=True)
+    return not all(len(first) == len(other) and all(map(equal, first, other)) for other in others)
 
 
 def outline(part: Part) -> list[str]:

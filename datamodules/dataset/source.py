@@ -1,5 +1,6 @@
 """A user's dataset as a source, with the global generators seeded for each item."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -12,6 +13,7 @@ from datamodules.core.errors import DataError, log
 from datamodules.core.generators import GeneratorStates, borrowed_generators, seed_generators
 from datamodules.core.loading.dataset import SplitDataset
 from datamodules.core.source import Batch, Source, offsets_of
+from datamodules.dataset.copies import own_copy
 from datamodules.dataset.empty import without_rows
 from datamodules.dataset.parts import Part
 from datamodules.dataset.probes import PROBED_ROWS, follows_global_generators, has_own_generator
@@ -20,6 +22,7 @@ Collate = Callable[[list[Any]], Any]
 ItemTransform = Callable[[Any], Any]
 
 BY_ROW = "row"
+EVALUATION_READS = 4  # a flip gives the same result for half of all pairs of reads
 
 
 class DatasetSource(Source):
@@ -37,7 +40,8 @@ class DatasetSource(Source):
         self.train_transform, self.eval_transform = transforms
         self._starts = offsets_of([len(part) for part in parts])
         self.origins = np.repeat(np.arange(len(parts)), np.diff(self._starts)) if len(parts) > 1 else None
-        self.groups = self._row_keys() if groups is None else groups
+        self._datasets: dict[int, int] = {}
+        self.groups = np.concatenate([part.row_keys(self._datasets) for part in parts]) if groups is None else groups
         self.group_name = BY_ROW if groups is None else Source.group_name
         self.cheap_reads = collate is default_collate and transforms == (None, None)
         self.cheap_reads &= all(part.reads_whole_batches for part in parts)
@@ -45,16 +49,10 @@ class DatasetSource(Source):
         self._probed: set[str] = set()
         self._warned = False
 
-    def _row_keys(self) -> np.ndarray:
-        """A row's number in its dataset. Subsets of one dataset share its numbers, so their overlap shows."""
-        origins = [part.origin() for part in self.parts]
-        datasets = [id(dataset) for dataset, _ in origins]
-        return np.concatenate([rows + (datasets.index(id(dataset)) << 40) for dataset, rows in origins])
-
     def shares_keys_with(self, other: Source) -> bool:
         if self.group_name != BY_ROW or not isinstance(other, DatasetSource):
             return super().shares_keys_with(other)
-        return other.group_name == BY_ROW and self.parts[0].origin()[0] is other.parts[0].origin()[0]
+        return other.group_name == BY_ROW and all(map(operator.eq, self._datasets, other._datasets))
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
         collated = self._collated(rows, context) if len(rows) else self._without_rows(context)
@@ -117,7 +115,7 @@ class DatasetSource(Source):
                 self._refuse_if_random(number, row, context.split)
             seed_generators(key)
             item = part.items([row])[0] if read is None else read[place]
-            if transform is not None and (item := transform(item)) is None:
+            if transform is not None and (item := transform(own_copy(item))) is None:
                 raise TypeError("train_transform and eval_transform must return the item, but one returned None.")
             items.append(item)
         return items
@@ -136,7 +134,7 @@ class DatasetSource(Source):
         part = self.parts[number]
         if split != "train":
             self._refuse_if_random(number, row, split)
-            if has_own_generator(lambda: part.items([row])[0]):
+            if has_own_generator(lambda: part.items([row])[0], EVALUATION_READS):
                 raise self._random_error(part, row, split)
         elif not self._warned and has_own_generator(lambda: part.items([row])[0]):
             self._warned = True

@@ -1,6 +1,10 @@
 import dataclasses
+import datetime
 import pickle
 import random
+from collections import UserList
+from decimal import Decimal
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -8,7 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, default_collate
 
 from datamodules import DataError, DatasetDataModule
 from datamodules.testing import DataModuleContract, assert_same
@@ -214,3 +218,53 @@ def test_a_packed_sequence_stays_whole_and_moves():
     module = DatasetDataModule([torch.ones(2)] * 20, None, pack_sequence)
     packed = next(iter(module.train_dataloader().to("meta")))["input"]
     assert (packed.data.device.type, packed.batch_sizes.device.type) == ("meta", "cpu")
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_a_transform_that_writes_to_its_item_leaves_the_data_as_it_was(zeros):
+    def in_place(item):
+        item["x"] += 1
+        item["count"] += 1
+        return item
+
+    whole = zeros((20, 2))
+    module = DatasetDataModule([{"x": x, "count": 0} for x in whole], train_transform=in_place)
+    for _ in range(2):
+        (batch,) = module.train_dataloader()
+        assert batch["x"].unique().tolist() == batch["count"].unique().tolist() == [1]
+    assert not whole.any()
+
+
+def test_a_concatenation_has_the_columns_and_the_rows_of_its_datasets():
+    whole, other = Plain(), Plain(10)
+    joined = ConcatDataset([Subset(whole, range(5, 15)), Plain(0), other])
+    module = DatasetDataModule(joined, strata="targets", sample_weights="balanced", **ALL_TRAIN)
+    (batch,) = module.train_dataloader()
+    assert_same([batch["input"], batch["target"]], default_collate([joined[row] for row in batch["index"].tolist()]))
+    assert batch["target"].sum() == 10
+    with pytest.raises(DataError, match="share 1 group"):
+        DatasetDataModule({"train": joined, "val": Subset(whole, range(14, 24))}).setup()
+
+
+@pytest.mark.parametrize("transform", [None, lambda item: item], ids=["by column", "by item"])
+def test_a_frames_dates_decimals_and_intervals_come_as_text_and_numbers(transform):
+    columns = {
+        "day": [datetime.date(2020, 1, 2)] * 2,
+        "month": pd.period_range("2020-01", periods=2, freq="M"),
+        "band": pd.cut([1, 3], [0, 2, 4]),
+        "price": [Decimal("1.5"), Decimal(2)],
+        "swapped": np.array([1, 2], ">i4"),
+    }
+    (batch,) = DatasetDataModule({"test": pd.DataFrame(columns)}, eval_transform=transform).test_dataloader()
+    assert [batch[name][1] for name in columns] == ["2020-01-02", "2020-02", "(2, 4]", 2.0, 2]
+
+
+def test_a_column_of_objects_stays_a_list_and_a_ragged_one_is_named():
+    files = [Path("a"), Path("b")]
+    assert next(iter(DatasetDataModule({"test": pd.DataFrame({"file": files})}).test_dataloader()))["file"] == files
+    with pytest.raises(DataError, match=r"column 'tokens' cannot be stacked.*collate_fn"):
+        list(DatasetDataModule({"test": pd.DataFrame({"tokens": [[1], [1, 2]]})}).test_dataloader())
+
+
+def test_a_configurations_own_kind_of_list_is_stored_as_a_list():
+    assert DatasetDataModule(Plain(), fractions=UserList([0.5, 0.5, 0])).hparams["fractions"] == [0.5, 0.5, 0]

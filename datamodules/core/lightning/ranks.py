@@ -18,6 +18,7 @@ from datamodules.core.lightning.save_point import RankState
 
 PATIENCE = 120.0  # seconds to wait for ranks that are expected to come
 BRIEF_PATIENCE = 5.0  # seconds to wait for ranks that may well be busy with something else
+LARGEST_MESSAGE = 1 << 22  # bytes; the process group's store refuses a value of more than 8 MiB
 
 Fingerprint = dict[str, Any]
 
@@ -96,7 +97,9 @@ def _compare(title: str, fingerprints: list[Fingerprint | None]) -> None:
             )
 
 
-def gather_states(trainer: Trainer, save: int, place: Any, own: RankState) -> tuple[list[RankState | None], bool]:
+def gather_states(
+    trainer: Trainer, save: int, place: Any, own: RankState, wait: bool
+) -> tuple[list[RankState | None], bool]:
     """The state of each rank that is saving at the same place, and whether every rank is saving at all.
 
     Only the ranks that write need the others' states. After an exception, all need to know who else is there.
@@ -105,7 +108,12 @@ def gather_states(trainer: Trainer, save: int, place: Any, own: RankState) -> tu
         return [own], True
     message = {"place": place, "state": own.state_dict()}
     patience = BRIEF_PATIENCE if trainer.interrupted else PATIENCE if trainer.is_global_zero else None
-    messages = _exchange("save point", save, message, patience)
+    try:
+        messages = _exchange("save point", save, message, patience if wait else 0)
+    except distributed.DistError:  # the store has ended with rank 0
+        if not trainer.interrupted:
+            raise
+        messages = [message if rank == trainer.global_rank else None for rank in range(trainer.world_size)]
     states = [RankState.from_state_dict(x["state"]) if x and x["place"] == place else None for x in messages]
     return states, all(messages)
 
@@ -116,21 +124,39 @@ def _exchange(topic: str, turn: int, message: Any, patience: float | None) -> li
     This goes through the process group's store. A collective call would hang if one rank were missing.
     """
     store, rank = distributed.distributed_c10d._get_default_store(), distributed.get_rank()
-    content = io.BytesIO()
-    torch.save((turn, message), content)
-    store.set(f"datamodules/{topic}/{rank}", content.getvalue())  # type: ignore[arg-type]
+    _post(store, f"datamodules/{topic}/{rank}", turn, message)
     messages = [message if other == rank else None for other in range(distributed.get_world_size())]
     if patience is None:
         return messages
     deadline = time.monotonic() + patience
     while True:
         for other in (other for other, found in enumerate(messages) if found is None):
-            if store.check([key := f"datamodules/{topic}/{other}"]):
-                their_turn, found = torch.load(io.BytesIO(store.get(key)), "cpu", weights_only=True)
-                messages[other] = found if their_turn == turn else None
+            messages[other] = _collect(store, f"datamodules/{topic}/{other}", turn)
         if all(found is not None for found in messages) or time.monotonic() > deadline:
             return messages
         time.sleep(0.01)
+
+
+def _post(store: Any, key: str, turn: int, message: Any) -> None:
+    """Stores a message in pieces, and then says under `key` that it is whole."""
+    stream = io.BytesIO()
+    torch.save(message, stream)
+    content = stream.getvalue()
+    starts = range(0, len(content), LARGEST_MESSAGE)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/{number}", content[start : start + LARGEST_MESSAGE])
+    store.set(key, f"{turn} {len(starts)}")
+
+
+def _collect(store: Any, key: str, turn: int) -> Any:
+    """The message under `key`, or None if that of this turn has not come."""
+    if not store.check([key]):
+        return None
+    their_turn, pieces = map(int, store.get(key).split())
+    if their_turn != turn:
+        return None
+    content = b"".join(store.get(f"{key}/{number}") for number in range(pieces))
+    return torch.load(io.BytesIO(content), "cpu", weights_only=True)
 
 
 def go_on_alone(trainer: Trainer) -> None:

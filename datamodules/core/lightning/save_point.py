@@ -20,17 +20,19 @@ class RankState:
     generators: GeneratorStates
     totals: dict[str, dict[str, Any]]
     """What `self.log` has collected for the epoch."""
+    metric_states: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What the model's torchmetrics objects have collected."""
     after_validation: dict[int, GeneratorStates] = field(default_factory=dict)
     """The generators after each validation among batches that will come again, by the keys of `validated`."""
 
     def state_dict(self) -> dict[str, Any]:
         later = {offset: states.state_dict() for offset, states in self.after_validation.items()}
-        return {"generators": self.generators.state_dict(), "totals": self.totals, "after_validation": later}
+        return vars(self) | {"generators": self.generators.state_dict(), "after_validation": later}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> "RankState":
         later = {offset: GeneratorStates.from_state_dict(each) for offset, each in state["after_validation"].items()}
-        return cls(GeneratorStates.from_state_dict(state["generators"]), state["totals"], later)
+        return cls(GeneratorStates.from_state_dict(state["generators"]), state["totals"], state["metric_states"], later)
 
 
 @dataclass
@@ -78,6 +80,8 @@ class SavePoint:
     """The model's running statistics at this place, if later batches have changed them."""
     early_stopping: dict[str, dict[str, Any]] = field(default_factory=dict)
     """If a limit ended the run in mid-epoch: the state of early stopping before Lightning's extra check."""
+    thawed: list[str] = field(default_factory=list)
+    """The modules that a fine-tuning callback lets train."""
     ranks: list[RankState | None] = field(default_factory=list)
     """The state of each rank. It is None for a rank that did not take part in saving."""
 

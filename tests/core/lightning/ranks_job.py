@@ -1,15 +1,20 @@
 """Run by `test_ranks.py`. Each scenario forks its ranks from this process, which saves their imports."""
 
 import json
+import os
 import sys
 import traceback
 from pathlib import Path
 
 import torch
 from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import Callback, LightningModule, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, OnExceptionCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.trainer.call import _interrupt
+from torch.distributed.fsdp import fully_shard
+from torchmetrics import CatMetric
 
 from datamodules import DataError, DatasetDataModule
 from datamodules.core.lightning import ranks
@@ -183,10 +188,42 @@ def one_rank_fails(folder):
         return torch.load(folder / "on_exception.ckpt")["global_step"]
 
 
+class Sharded(Everything):
+    """Gathers its weights at every step, and has a metric that is too large for one message."""
+
+    def configure_model(self):
+        self.net[1].eval()  # batch norm cannot train on one row
+        self.seen = CatMetric()
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.seen.update(batch["index"].float().repeat(1_100_000 if batch_idx < 2 else 1))
+
+    def on_train_end(self):
+        self.result = [value.full_tensor().tolist() for value in self.parameters()], self.seen.compute().sum().item()
+
+
+def _sharded_rank(rank, folder, port):
+    os.environ |= {"LOCAL_RANK": str(rank), "MASTER_PORT": str(port)}
+    results = []
+    for checkpoint in (None, folder / "3-on_train_batch_end.ckpt"):
+        seed_everything(1 if checkpoint is None else 2, verbose=False)
+        strategy, saver = ModelParallelStrategy(2, 1), SaveAt(folder, ["on_train_batch_end"], 0 if checkpoint else 3)
+        trainer = quiet_trainer(strategy=strategy, devices=2, max_epochs=1, callbacks=saver)
+        trainer.fit(model := Sharded(), module := data(20, batch_size=1), ckpt_path=checkpoint)
+        results.append(model.result)
+    report(folder, f"rank{rank}", {"results": results, "val rows": len(module.indices("val"))})
+
+
+def sharded(folder):
+    torch.multiprocessing.start_processes(_sharded_rank, (folder, find_free_network_port()), 2, start_method="fork")
+    return read(folder, "rank0")
+
+
 if __name__ == "__main__":
     root, results = Path(sys.argv[1]), {}
     scenarios = (means, whole_run, other_data, missing_data, plain_loop, grown_data, grown_data_spawned, one_rank_fails)
-    for scenario in scenarios:
+    for scenario in (*scenarios, sharded):
         (root / scenario.__name__).mkdir()
         try:
             results[scenario.__name__] = scenario(root / scenario.__name__)

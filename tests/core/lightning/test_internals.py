@@ -29,6 +29,7 @@ ATTRIBUTES = """
     fit_loop._combined_loader fit_loop._combined_loader_states_to_load fit_loop._data_fetcher
     fit_loop._last_train_dl_reload_epoch fit_loop._loaded_from_state_dict fit_loop._restart_stage
     fit_loop._resuming_from_checkpoint fit_loop.epoch_progress.current.processed fit_loop.skip
+    fit_loop._skip_backward fit_loop.is_resuming
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._num_ready_batches_reached
     fit_loop.epoch_loop._results fit_loop.epoch_loop._should_accumulate fit_loop.epoch_loop._should_check_val_fx
     fit_loop.epoch_loop._skip_next_val fit_loop.epoch_loop.batch_progress.is_last_batch

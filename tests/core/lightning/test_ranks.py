@@ -55,3 +55,9 @@ def test_data_that_is_added_between_fit_and_test_leaks_nothing(results, scenario
 
 def test_one_failing_rank_writes_its_checkpoint_and_does_not_hang(results):
     assert results("one_rank_fails") == 2
+
+
+def test_a_sharded_model_evaluates_an_odd_number_of_rows_one_by_one_and_resumes(results):
+    unbroken, resumed = results("sharded")["results"]
+    assert results("sharded")["val rows"] % 2
+    assert resumed == unbroken

@@ -18,6 +18,8 @@ from datamodules.core.loading.position import Position
 
 class ResumingCheckpoints(_CheckpointConnector):
     _saves = 0
+    _alone = False
+    """Whether this rank has failed, and has waited for the others in vain."""
 
     @property
     def _fit_loop(self) -> ResumingFitLoop:
@@ -42,9 +44,10 @@ class ResumingCheckpoints(_CheckpointConnector):
         (own,) = point.ranks
         assert own is not None
         place = [point.epoch, point.stage, point.total_steps]
-        states, everyone_saves = gather_states(self.trainer, self._saves, place, own)
+        states, everyone_saves = gather_states(self.trainer, self._saves, place, own, wait=not self._alone)
         if not everyone_saves and self.trainer.interrupted:
             go_on_alone(self.trainer)
+            self._alone = True
         return replace(point, ranks=states)
 
     def restore_datamodule(self) -> None:

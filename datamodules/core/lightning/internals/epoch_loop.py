@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Protocol, runtime_checkable
 
-from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loops import _TrainingEpochLoop
 from lightning.pytorch.loops.fetchers import _DataFetcher
 from lightning.pytorch.loops.progress import _ProcessedTracker
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from datamodules.core.generators import GeneratorStates
-from datamodules.core.lightning.internals import calls, logged
+from datamodules.core.lightning.internals import callbacks, calls, logged
+from datamodules.core.lightning.metric_states import MetricStates
 from datamodules.core.lightning.running_statistics import RunningStatistics
 from datamodules.core.lightning.save_point import RankState, SavePoint, Stage
 from datamodules.core.lightning.signals import HeldSignals
@@ -39,13 +39,15 @@ class ResumingEpochLoop(_TrainingEpochLoop):
     loaders: Sequence[Resumable]
     signals: HeldSignals
     statistics: RunningStatistics
+    metric_states: MetricStates
     resume_from: SavePoint | None
     earlier_totals: logged.Totals
     """What the steps before a resume have logged for this epoch."""
     _stage: Stage
     _before_batches: SavePoint | None
     """The place before the batches whose gradients have not been applied, if there are any."""
-    _generators_before_validation: GeneratorStates | None
+    _before_validation: RankState | None
+    """This rank's state before the validation that is running, which would come again."""
     _validations: dict[int, tuple[list[str], GeneratorStates | None]]
     """By step: those whose `on_validation_end` is due, and the generators after the validation."""
     _stopped_at: SavePoint | None
@@ -61,7 +63,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
 
     def begin_epoch(self) -> None:
         self._stage, self._before_batches, self._stopped_at = "epoch start", None, None
-        self._generators_before_validation, self._validations = None, {}
+        self._before_validation, self._validations = None, {}
         self._note_counters()
 
     def _note_counters(self) -> None:
@@ -139,8 +141,8 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             self._stage = "schedulers"
             if not self._gradients_wait():
                 self._before_batches = None
-        elif interval == "step" and self._generators_before_validation is not None:
-            self._generators_before_validation = None
+        elif interval == "step" and self._before_validation is not None:
+            self._before_validation = None
             self.statistics.keep_what_validation_changed()
             self._validations[self.batch_progress.current.ready] = [], self._generators()
         return super().update_lr_schedulers(interval, update_plateau_schedulers)
@@ -160,7 +162,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
         elif self._should_check_val_fx(data_fetcher):
             if not self._is_scheduled_validation(data_fetcher):
                 self._note_stop(self.save_point())
-            self._generators_before_validation = self._generators()
+            self._before_validation = self._rank_state()
             self.statistics.watch_validation()
         return super().on_advance_end(data_fetcher)
 
@@ -174,9 +176,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
     def _note_stop(self, point: SavePoint) -> None:
         """Lightning ends the epoch here, with its hooks. A run that continues must not feel those."""
         if self._stopped_at is None:
-            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-            states = {each.state_key: each.state_dict() for each in callbacks if isinstance(each, EarlyStopping)}
-            self._stopped_at = replace(point, early_stopping=states)
+            self._stopped_at = replace(point, early_stopping=callbacks.early_stopping_states(self.trainer))
 
     def end_batch_for_the_model(self, hook: calls.RunningHook) -> None:
         """Runs the model's `on_train_batch_end` ahead of its turn, so that a checkpoint holds what it does.
@@ -193,12 +193,17 @@ class ResumingEpochLoop(_TrainingEpochLoop):
     def _generators(self) -> GeneratorStates:
         return GeneratorStates.capture(self.trainer.strategy.root_device)
 
+    def _rank_state(self) -> RankState:
+        """Lightning resets the metrics that a validation logs only after its last hook, so those are left out."""
+        totals = logged.joined(self.earlier_totals, logged.running_totals(self._results, self.metric_states))
+        states = self.metric_states.capture(without=logged.metric_objects(self.val_loop._results))
+        return RankState(self._generators(), totals, states)
+
     def _present(self) -> SavePoint:
         """The counters and this rank's state as they are now."""
         fetcher = self.trainer.fit_loop._data_fetcher
         unused = len(getattr(fetcher, "batches", ()))  # Lightning reads ahead of a loader that has no length
         begun = self._stage != "epoch start"
-        totals = logged.joined(self.earlier_totals, logged.running_totals(self._results))
         return SavePoint(
             epoch=self.trainer.current_epoch,
             stage=self._stage,
@@ -209,7 +214,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             total_steps=self.batch_progress.total.ready,
             optimizer_steps=max(self.global_step, self._first_optimizer_step + self._stepped),
             logged_steps=self._logged_steps,
-            ranks=[RankState(self._generators_before_validation or self._generators(), totals)],
+            ranks=[self._before_validation or self._rank_state()],
         )
 
     def between_epochs(self) -> SavePoint:
@@ -221,7 +226,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
             total_steps=self.batch_progress.total.ready,
             optimizer_steps=self.global_step,
             logged_steps=self._batches_that_stepped,
-            ranks=[RankState(self._generators(), {})],
+            ranks=[replace(self._rank_state(), totals={})],
         )
 
     def save_point(self, hook: calls.RunningHook | None = None, due: Sequence[str] = ()) -> SavePoint:
@@ -236,7 +241,7 @@ class ResumingEpochLoop(_TrainingEpochLoop):
         if point is None:
             point = self._present()
             if name == "on_validation_end":
-                point.ranks = [replace(own, generators=self._generators()) for own in point.ranks if own]
+                point.ranks = [self._rank_state()]
             point.stage = "validation" if name == "on_train_batch_end" else point.stage
             epochs = zip(self._last_epochs(), self._scheduler_epochs, strict=False)
             point.stepped_schedulers = [number for number, (now, before) in enumerate(epochs) if now != before]

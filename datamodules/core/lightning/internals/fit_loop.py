@@ -12,16 +12,14 @@ from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
-from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.progress import _ProcessedTracker
 
-from datamodules.core.errors import log
-from datamodules.core.lightning.internals import calls, logged
+from datamodules.core.lightning.internals import callbacks, calls, logged
 from datamodules.core.lightning.internals.epoch_loop import Resumable, ResumingEpochLoop
+from datamodules.core.lightning.metric_states import MetricStates
 from datamodules.core.lightning.running_statistics import RunningStatistics
 from datamodules.core.lightning.save_point import RankState, SavePoint
 from datamodules.core.loading.position import Position
@@ -94,7 +92,7 @@ class ResumingFitLoop(_FitLoop):
     def skip(self) -> bool:
         """A run that has reached its limit still does what was due there."""
         point = self.stored
-        if point is None or not self._our_loaders() or point.stage == "between epochs" or point.end_hooks == []:
+        if point is None or not self._our_loaders() or point.stage == "between epochs":
             return super().skip
         return self.max_batches == 0 or (self.max_epochs not in (None, -1) and point.epoch >= self.max_epochs)
 
@@ -102,10 +100,23 @@ class ResumingFitLoop(_FitLoop):
         self.epoch_loop.loaders = self._our_loaders()
         if not self.epoch_loop.loaders:
             self.stored = None
+        elif self.stored is None and self.is_resuming:
+            self.stored = self._after_a_stored_epoch()
         if self.stored is not None:  # keeps Lightning from correcting counters that are about to be replaced
             _Loop.restarting.fset(self, False)  # type: ignore[attr-defined]
             self._loaded_from_state_dict = False
         super().reset()
+
+    def _after_a_stored_epoch(self) -> SavePoint | None:
+        """The place of a checkpoint from 0.1.0 that holds bare loaders, if it was saved after an epoch."""
+        start = Position(self.epoch_progress.current.processed)
+        positions = [Position.from_state_dict(state) for state in self.loader_states if "legs" in state]
+        if start not in positions:
+            return None
+        loop = self.epoch_loop
+        steps = {"optimizer_steps": loop.global_step, "logged_steps": loop._batches_that_stepped}
+        total_steps = loop.batch_progress.total.ready
+        return SavePoint(start.epoch, "between epochs", [], total_steps=total_steps, loaded_in=start.epoch, **steps)
 
     def on_run_start(self) -> None:
         if self.epoch_loop.loaders:
@@ -117,6 +128,7 @@ class ResumingFitLoop(_FitLoop):
     def _follow(self) -> None:
         loop, environment = self.epoch_loop, self.trainer._accelerator_connector.cluster_environment
         loop.statistics, loop.earlier_totals = RunningStatistics(self.trainer.lightning_module), {}
+        loop.metric_states = MetricStates(self.trainer.lightning_module)
         loop.signals.install([signal.SIGINT, getattr(environment, "requeue_signal", None) or signal.SIGINT])
         loop.begin_epoch()
         self._given_accumulation = self.trainer.accumulate_grad_batches
@@ -158,14 +170,18 @@ class ResumingFitLoop(_FitLoop):
         if not self._following:
             return super().on_advance_end()
         results, earlier = self.epoch_loop._results, self.epoch_loop.earlier_totals
-        created = logged.add_totals(self.trainer, results, earlier) if earlier else []
+        created = logged.add_totals(self.trainer, results, earlier, self.epoch_loop.metric_states) if earlier else []
         self.epoch_loop.earlier_totals, self._end_hooks_called = {}, True
         with self._noting_failure():
             cut_short = self.save_point([]) if not self.epoch_loop.batch_progress.is_last_batch else None
-            super().on_advance_end()
-        for key in created:
-            del results[key]
-        self._in_epoch, self.ended_at = False, cut_short
+            epoch = self.trainer.current_epoch
+            try:
+                super().on_advance_end()
+            finally:
+                if self.epoch_progress.current.completed > epoch:  # Lightning raises for a SIGTERM after that
+                    for key in created:
+                        del results[key]
+                    self._in_epoch, self.ended_at = False, cut_short
         return None
 
     def on_run_end(self) -> None:
@@ -205,6 +221,7 @@ class ResumingFitLoop(_FitLoop):
             accumulation=None if accumulation == self._given_accumulation else accumulation,
             end_hooks=due if self._in_epoch and self._end_hooks_called else None,
             metrics=logged.latest_metrics(self.trainer),
+            thawed=callbacks.thawed_modules(self.trainer),
         )
 
     # Continuing from a place
@@ -221,8 +238,10 @@ class ResumingFitLoop(_FitLoop):
         self.epoch_loop.begin_epoch()
         logged.restore_metrics(trainer, point.metrics)
         trainer.accumulate_grad_batches = point.accumulation or trainer.accumulate_grad_batches
-        self._restore_early_stopping(point)
+        callbacks.restore_early_stopping(trainer, point)
+        callbacks.restore_thawed_modules(trainer, point)
         if own is not None:
+            self.epoch_loop.metric_states.restore(own.metric_states)
             own.generators.restore(device)
         if point.stage != "between epochs":
             self._finish_epoch(self._renumbered(point), own)
@@ -234,7 +253,9 @@ class ResumingFitLoop(_FitLoop):
         """This rank's state, if the run has as many ranks as before."""
         if len(point.ranks) != self.trainer.world_size or (own := point.ranks[self.trainer.global_rank]) is None:
             return None
-        return own if all(point.ranks) else replace(own, totals={})  # all ranks must reduce the same totals
+        return (
+            own if all(point.ranks) else replace(own, totals={}, metric_states={})
+        )  # all ranks must reduce the same totals
 
     def _reload_as_in(self, epoch: int) -> None:
         """Calls `train_dataloader` again as in the epoch of its last call, for settings that follow the epoch."""
@@ -243,15 +264,6 @@ class ResumingFitLoop(_FitLoop):
             self.epoch_progress.current.completed, self._combined_loader = epoch, None
             self.setup_data()
             self.epoch_loop.loaders = self._our_loaders()
-
-    def _restore_early_stopping(self, point: SavePoint) -> None:
-        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, EarlyStopping):
-                if callback.state_key in point.early_stopping:
-                    callback.load_state_dict(point.early_stopping[callback.state_key])
-                if callback.stopping_reason != EarlyStoppingReason.NOT_STOPPED:
-                    log.warning("Early stopping had ended this run. To train on, resume it without that callback.")
-                    self.trainer.should_stop = True
 
     def _renumbered(self, point: SavePoint) -> SavePoint:
         """`point` in steps of the present loaders, which may have another batch size or other rows."""
@@ -271,6 +283,7 @@ class ResumingFitLoop(_FitLoop):
         with self._noting_failure():
             self._restart_stage = RestartStage.RESTARTED_MID_EPOCH
             super().on_advance_start()  # which then only tells other loaders the epoch
+            callbacks.reenter_weight_averaging(self.trainer, point)
             loop.statistics.restore(point.buffers)
             loop.return_to(point, own)
             loop.earlier_totals = {} if own is None else own.totals
@@ -281,6 +294,7 @@ class ResumingFitLoop(_FitLoop):
         if trained_on or point.end_hooks is None:
             self.on_advance_end()
             return
+        self._skip_backward = False  # weight averaging's own hook for this may not be due any more
         with (
             calls.only_for(self.trainer, "on_train_epoch_end", point.end_hooks),
             loop.without_schedulers(point.stepped_schedulers),

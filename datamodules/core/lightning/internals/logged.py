@@ -13,6 +13,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultCollection, _ResultMetric
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torchmetrics import Metric
+
+from datamodules.core.lightning.metric_states import MetricStates
 
 Totals = dict[str, dict[str, Any]]
 
@@ -66,9 +69,29 @@ def _neutral(meta: _Metadata) -> float:
     return torch.inf if meta.is_min_reduction else 0.0
 
 
-def running_totals(results: _ResultCollection) -> Totals:
-    """What the training steps have logged for the epoch so far. Lightning replaces these tensors at each step."""
-    return {
+def metric_objects(results: _ResultCollection) -> list[Metric]:
+    """The torchmetrics objects that have been logged, and that Lightning has still to reset."""
+    return [metric.value for metric in results.values() if not metric.is_tensor and not metric.has_reset]
+
+
+def running_totals(results: _ResultCollection, states: MetricStates) -> Totals:
+    """What has been logged for the epoch so far. Lightning replaces these tensors at each step.
+
+    A torchmetrics object holds its own total, and stands here by its name in the model.
+    """
+    objects = {
+        key: {
+            "hook": metric.meta.fx,
+            "name": metric.meta.name,
+            "on_step": metric.meta.on_step,
+            "on_epoch": metric.meta.on_epoch,
+            "logger": metric.meta.logger,
+            "object": states.name_of(metric.value),
+        }
+        for key, metric in results.items()
+        if not metric.is_tensor and not metric.has_reset
+    }
+    return objects | {
         key: {
             "hook": metric.meta.fx,
             "name": metric.meta.name,
@@ -89,25 +112,40 @@ def joined(earlier: Totals, later: Totals) -> Totals:
     totals = earlier | later
     for key in earlier.keys() & later.keys():
         first, second = earlier[key], later[key]
+        if "object" in first or "object" in second:
+            continue
         join = {"max": torch.maximum, "min": torch.minimum}.get(second["reduction"], torch.add)
         rows = None if None in (first["rows"], second["rows"]) else second["rows"] + first["rows"].item()
         totals[key] = second | {"value": join(second["value"], first["value"].to(second["value"])), "rows": rows}
     return totals
 
 
-def add_totals(trainer: Trainer, results: _ResultCollection, earlier: Totals) -> list[str]:
+def add_totals(trainer: Trainer, results: _ResultCollection, earlier: Totals, states: MetricStates) -> list[str]:
     """Adds the totals from before a resume. Returns the keys that it had to create, for removal after the epoch."""
-    created = [key for key in earlier if key not in results]
-    for key, total in joined(earlier, running_totals(results)).items():
+    present = set(results)
+    for key, total in joined(earlier, running_totals(results, states)).items():
+        if "object" in total:
+            if key not in present and (metric := states.metrics.get(total["object"])) is not None:
+                _log_again(results, total, metric)
+            continue
         value = total["value"].to(trainer.strategy.root_device)
-        if key in created:
+        if key not in present:
             options = {"on_step": total["on_step"], "logger": total["logger"], "reduce_fx": total["reduction"]}
             syncing = {"sync_dist": total["sync"], "sync_dist_fn": trainer.strategy.reduce}
             results.log(total["hook"], total["name"], value, batch_size=1, **options, **syncing)
         results[key].value, results[key].has_reset, results[key]._computed = value, False, None
         if total["rows"] is not None:
             results[key].cumulated_batch_size = total["rows"].to(value.device)
-    return created
+    return [key for key in results if key not in present]
+
+
+def _log_again(results: _ResultCollection, total: dict[str, Any], metric: Metric) -> None:
+    """Has Lightning compute and reset a metric that no step has logged since the resume.
+
+    It goes under a hook of its own, since the hook that logged it may yet do so again.
+    """
+    options = {name: total[name] for name in ("on_step", "on_epoch", "logger")}
+    results.log("resume", total["name"], metric, **options)
 
 
 def latest_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
