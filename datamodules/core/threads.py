@@ -1,5 +1,6 @@
 """An ordered, bounded map over threads."""
 
+import gc
 import os
 import threading
 from collections import deque
@@ -18,6 +19,28 @@ NAME = "datamodules-reader"
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
+
+
+class _Collector:
+    """Knows on which thread the garbage collector is running."""
+
+    thread: int | None = None
+
+    def __call__(self, phase: str, info: dict[str, int], own_thread: Callable[[], int] = threading.get_ident) -> None:
+        self.thread = own_thread() if phase == "start" else None  # an argument, since globals go at exit
+
+
+_collector = _Collector()
+gc.callbacks.append(_collector)
+
+
+def may_join_threads() -> bool:
+    """Whether it is safe to wait for a thread to end.
+
+    The garbage collector can close an abandoned pass on any thread and at any moment: on one of that pass's own
+    threads, or while `threading` holds the lock that a join needs.
+    """
+    return _collector.thread != threading.get_ident() and not threading.current_thread().name.startswith(NAME)
 
 
 def cores() -> int:
@@ -78,5 +101,4 @@ def map_ahead(work: Callable[[Task], Result], tasks: Iterable[Task], threads: in
             ahead.extend(pool.submit(work, task) for task in islice(tasks, 1))
             yield done.pop()  # no reference stays here, so the consumer alone decides when it is freed
     finally:
-        # The garbage collector can close a generator from any thread, and a thread cannot join itself.
-        pool.shutdown(wait=not threading.current_thread().name.startswith(NAME), cancel_futures=True)
+        pool.shutdown(wait=may_join_threads(), cancel_futures=True)

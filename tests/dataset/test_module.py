@@ -268,3 +268,10 @@ def test_a_column_of_objects_stays_a_list_and_a_ragged_one_is_named():
 
 def test_a_configurations_own_kind_of_list_is_stored_as_a_list():
     assert DatasetDataModule(Plain(), fractions=UserList([0.5, 0.5, 0])).hparams["fractions"] == [0.5, 0.5, 0]
+
+
+def test_data_that_is_too_small_to_split_is_good_for_predicting_alone():
+    module = DatasetDataModule(Plain(2))
+    assert rows_of(module.predict_dataloader()) == [0, 1]
+    with pytest.raises(DataError):
+        list(module.train_dataloader())

@@ -54,28 +54,43 @@ class BaseDataModule(LightningDataModule):
 
     @property
     def is_set_up(self) -> bool:
+        """@private"""
         raise NotImplementedError
 
     def open_and_split(self, stage: str | None = None) -> None:
-        """Validates and splits the data, unless that has been done."""
+        """Validates and splits the data, unless that has been done.
+
+        @private
+        """
         raise NotImplementedError
 
     def downloads(self) -> list[Callable[[], object]]:
-        """The functions that bring remote data to this node."""
+        """The functions that bring remote data to this node.
+
+        @private
+        """
         raise NotImplementedError
 
     def count_rows(self, split: str) -> int:
+        """@private"""
         raise NotImplementedError
 
     def rank_fingerprint(self) -> ranks.Fingerprint:
-        """Facts about the data, its split and its order that must be the same on every rank."""
+        """Facts about the data, its split and its order that must be the same on every rank.
+
+        @private
+        """
         raise NotImplementedError
 
     def data_state(self) -> dict[str, Any]:
-        """The part of a checkpoint that is about the data: its split, and what was fitted on it."""
+        """The part of a checkpoint that is about the data: its split, and what was fitted on it.
+
+        @private
+        """
         raise NotImplementedError
 
     def load_data_state(self, state: dict[str, Any]) -> None:
+        """@private"""
         raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
@@ -107,7 +122,7 @@ class BaseDataModule(LightningDataModule):
         raise TypeError(f"{type(self).__name__} is not iterable. Iterate over its train_dataloader().")
 
     @property
-    def prepare_data(self) -> Callable[[], None]:
+    def prepare_data(self) -> Callable[[], None]:  # type: ignore[override]
         """Copies remote data. A Trainer does that once a node, while the other ranks wait with no timeout.
 
         For that wait it makes a Gloo group, which fails on some clusters. So local data leaves the hook undefined.
@@ -144,7 +159,10 @@ class BaseDataModule(LightningDataModule):
         return self.rank_fingerprint()
 
     def compare_ranks(self) -> None:
-        """Raises if another rank has other data. A pass begins with this, where no Trainer's set-up has done it."""
+        """Raises if another rank has other data. A pass begins with this, where no Trainer's set-up has done it.
+
+        @private
+        """
         if not self._ranks_agree and ranks.is_distributed():
             ranks.agree_with_those_present(self.data_name, self.rank_fingerprint())
             self._ranks_agree = True
@@ -157,7 +175,10 @@ class BaseDataModule(LightningDataModule):
             self._handed_back = self._handback.version()
 
     def take_handback(self) -> None:
-        """Adopts the split of a `fit` whose ranks were other processes, if there has been one since the last call."""
+        """Adopts the split of a `fit` whose ranks were other processes, if there has been one since the last call.
+
+        @private
+        """
         if (version := self._handback.version()) not in (None, self._handed_back):
             self._handed_back = version
             self.load_data_state(self._handback.read())

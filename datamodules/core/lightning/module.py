@@ -272,7 +272,10 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         return SplitData(split, fitted, weights, too_few_groups)
 
     def leave_out(self, split: str, identities: np.ndarray) -> None:
-        """Drops some groups from a split, until the data is split again."""
+        """Drops some groups from a split, until the data is split again.
+
+        @private
+        """
         data = self._ready()
         self._data = self._fit(data.split.without(split, identities), data.too_few_groups)
 
@@ -341,11 +344,17 @@ class DataModule(BaseDataModule, Generic[SourceType]):
     # Loaders
 
     def batch_size_of(self, split: str) -> int:
+        """@private"""
         return self.batch_size if split == "train" else self.eval_batch_size or self.batch_size
 
     def build_loader(self, split: str, batch_size: int, place: Placement) -> Loader:
-        """The batches of a split for one rank, as the data and the arguments are now."""
+        """The batches of a split for one rank, as the data and the arguments are now.
+
+        @private
+        """
         data, training = self._ready(), split == "train"
+        if data.too_few_groups is not None and split != "predict":
+            raise data.too_few_groups
         order = self.training_order() if training else Order()
         if training and data.weights is not None:
             order = Weighted(data.weights, order)

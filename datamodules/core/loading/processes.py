@@ -2,7 +2,6 @@
 
 import io
 import pickle
-import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from datamodules.core.loading.executors import Executor, Inline, Work
 from datamodules.core.loading.schedule import Task
+from datamodules.core.threads import may_join_threads
 
 LARGEST_PIPED = 1 << 15  # bytes; a larger tensor travels in shared memory, which has a high fixed cost
 PIPED_TYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
@@ -77,7 +77,7 @@ class Processes(Executor):
             feeders = [queue._thread for queue in running._index_queues]
             running._shutdown_workers()
             for feeder in feeders:
-                if feeder not in (None, threading.current_thread()):
+                if feeder is not None and may_join_threads():
                     feeder.join(timeout=1)
 
     def __reduce__(self) -> tuple[type, tuple[int, str | None]]:

@@ -200,6 +200,7 @@ class Sharded(Everything):
         self.seen.update(batch["index"].float().repeat(1_100_000 if batch_idx < 2 else 1))
 
     def on_train_end(self):
+        self.net.reshard()
         self.result = [value.full_tensor().tolist() for value in self.parameters()], self.seen.compute().sum().item()
 
 

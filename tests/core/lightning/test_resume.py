@@ -159,7 +159,7 @@ class Doomed(Probe):
 
 saver = ModelCheckpoint(sys.argv[1], "last", every_n_train_steps=7)
 trainer = quiet_trainer(max_epochs=3, callbacks=saver, enable_checkpointing=True)
-trainer.fit(Doomed(), Numbers(sys.argv[1], batch_size=4))
+trainer.fit(Doomed(), Numbers(sys.argv[1], batch_size=4, split_method="permutation"))
 """
 
 
