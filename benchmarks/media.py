@@ -158,9 +158,11 @@ def bare_decoder_rate(folder: Path) -> dict[str, float]:
             convert = partial(av.video.reformatter.VideoReformatter().reformat, format="rgb24", threads=1)
             return sum(1 for _ in map(convert, container.decode(video=0)))
 
+    files = list(folder.glob("*/**/*.mp4"))
+    files *= cores() if len(files) < cores() else 1  # so that every core has one
     with ThreadPoolExecutor(cores()) as pool:
         start = time.perf_counter()
-        return {"bare decoder": sum(pool.map(play, folder.glob("*/**/*.mp4"))) / (time.perf_counter() - start)}
+        return {"bare decoder": sum(pool.map(play, files)) / (time.perf_counter() - start)}
 
 
 def compare(
