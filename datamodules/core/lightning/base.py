@@ -122,7 +122,7 @@ class BaseDataModule(LightningDataModule):
         raise TypeError(f"{type(self).__name__} is not iterable. Iterate over its train_dataloader().")
 
     @property
-    def prepare_data(self) -> Callable[[], None]:  # type: ignore[override]
+    def prepare_data(self) -> Callable[[], None]:
         """Copies remote data. A Trainer does that once a node, while the other ranks wait with no timeout.
 
         For that wait it makes a Gloo group, which fails on some clusters. So local data leaves the hook undefined.

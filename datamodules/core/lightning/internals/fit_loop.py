@@ -109,14 +109,19 @@ class ResumingFitLoop(_FitLoop):
 
     def _after_a_stored_epoch(self) -> SavePoint | None:
         """The place of a checkpoint from 0.1.0 that holds bare loaders, if it was saved after an epoch."""
-        start = Position(self.epoch_progress.current.processed)
+        start = Position(self.epoch_progress.current.processed)  # type: ignore[attr-defined]
         positions = [Position.from_state_dict(state) for state in self.loader_states if "legs" in state]
         if start not in positions:
             return None
-        loop = self.epoch_loop
-        steps = {"optimizer_steps": loop.global_step, "logged_steps": loop._batches_that_stepped}
-        total_steps = loop.batch_progress.total.ready
-        return SavePoint(start.epoch, "between epochs", [], total_steps=total_steps, loaded_in=start.epoch, **steps)
+        return SavePoint(
+            epoch=start.epoch,
+            stage="between epochs",
+            positions=[],
+            total_steps=self.epoch_loop.batch_progress.total.ready,
+            optimizer_steps=self.epoch_loop.global_step,
+            logged_steps=self.epoch_loop._batches_that_stepped,
+            loaded_in=start.epoch,
+        )
 
     def on_run_start(self) -> None:
         if self.epoch_loop.loaders:
