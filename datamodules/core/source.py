@@ -1,6 +1,7 @@
 """What the core needs to know about a format."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -143,6 +144,11 @@ def offsets_of(lengths: Any) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:], dtype=np.int64)
     return offsets
+
+
+def slices_of(lengths: list[int]) -> list[slice]:
+    """The slice that each of the runs of these lengths takes."""
+    return list(starmap(slice, pairwise(accumulate(lengths, initial=0))))
 
 
 def spread(values: Any) -> dict[str, float]:

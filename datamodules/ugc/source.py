@@ -1,19 +1,23 @@
 """A row is an event: a few posts and a few images, copied once from their mappings into the batch."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
-from datamodules.core.source import Batch, Source, spread
+from datamodules.core.source import Batch, Source, slices_of, spread
 from datamodules.core.storage.paths import Input
 from datamodules.tensors.ragged import pad_events
 from datamodules.ugc.features import RaggedFeature
 from datamodules.ugc.release import POST_WIDTH, REGION_WIDTH, REGIONS, read_split
+
+PACKED_KEYS = ("posts", "post_offsets", "post_padding", "regions", "image_offsets", "image_padding")
+PADDED_KEYS = ("posts", "post_mask", "regions", "image_mask")
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Options:
 class UGCSource(Source):
     group_name = "content group"
     origins: np.ndarray
+    rows_per_read = 256  # of which a thread takes a quarter; with fewer, handing them over costs more than copying
 
     def __init__(self, inputs: Sequence[Input], options: Options, stratify: bool) -> None:
         self.options, self.splits = options, []
@@ -65,14 +70,18 @@ class UGCSource(Source):
         return padded
 
     def read(self, rows: np.ndarray, context: Context) -> Batch:
+        return next(self.read_steps(replace(context, rows=rows), [len(rows)]))
+
+    def read_steps(self, context: Context, sizes: list[int]) -> Iterator[Batch]:
         """A batch that is bound for a device travels packed, and is padded there."""
-        batch = {key: values[rows] for key, values in self._fields.items()}
-        for key, unit, feature in (("posts", "post", self._posts), ("regions", "image", self._images)):
-            if self.options.packed or context.will_move:
-                batch[key], batch[f"{unit}_offsets"], batch[f"{unit}_padding"] = feature.packed(rows)
-            else:
-                batch[key], batch[f"{unit}_mask"] = feature.padded(rows)
-        return batch
+        rows, batches = context.rows, slices_of(sizes)
+        fields = [rows.copy(), *(values[rows] for values in self._fields.values())]
+        packed = self.options.packed or context.will_move
+        keys = ("index", *self._fields, *(PACKED_KEYS if packed else PADDED_KEYS))
+        posts, images = ((x.packed if packed else x.padded)(rows, batches) for x in (self._posts, self._images))
+        for batch, of_posts, of_images in zip(batches, posts, images, strict=True):
+            arrays = (*(values[batch] for values in fields), *of_posts, *of_images)
+            yield dict(zip(keys, map(torch.from_numpy, arrays), strict=True))
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         return batch if self.options.packed else pad_events(batch)

@@ -210,7 +210,7 @@ def test_a_batch_travels_packed_and_is_padded_on_arrival(sample):
     module = UGCDataModule(sample("ugc"), "all", batch_size=5)
     rows = module.indices("val")[:5]
     context = Context("val", 0, 0, rows, will_move=True)
-    compact = {key: torch.from_numpy(value) for key, value in module.source.read(rows, context).items()}
+    compact = module.source.read(rows, context)
     assert compact["regions"].dim() == 3
     arrived = {"index": torch.from_numpy(rows), **module.source.finish(compact, context)}
     assert_same(arrived, next(iter(module.val_dataloader())))

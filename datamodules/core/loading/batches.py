@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise, starmap
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from datamodules.core.context import Context
 from datamodules.core.generators import GeneratorStates, borrowed_generators, seed_generators
 from datamodules.core.loading.schedule import Task
-from datamodules.core.source import Batch, Hook, Source
+from datamodules.core.source import Batch, Hook, Source, slices_of
 from datamodules.core.threads import one_core
 from datamodules.tensors.camera import Camera
 
@@ -118,14 +118,10 @@ def _seed_for(context: Context) -> None:
     seed_generators(f"hook {context.seed} {context.epoch} ".encode() + context.rows.tobytes() + draws, context.device)
 
 
-def _slices(sizes: list[int]) -> list[slice]:
-    return list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
-
-
 def _narrow(context: Context, sizes: list[int]) -> Iterator[Context]:
     """The context of each of the batches that the rows of `context` are cut into."""
     split, epoch, seed, rows, draws = context.split, context.epoch, context.seed, context.rows, context.draws
-    for part in _slices(sizes):
+    for part in slices_of(sizes):
         yield Context(
             split, epoch, seed, rows[part], context.device, None if draws is None else draws[part], context.will_move
         )
@@ -135,7 +131,7 @@ def _cut(batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
     """Cuts a batch of tensors and lists. Going through NumPy gives each piece a storage of its own without a copy."""
     if len(sizes) == 1:
         return iter([(batch, context)])
-    slices = _slices(sizes)
+    slices = slices_of(sizes)
 
     def pieces(value: Any) -> Iterator[Any]:
         if isinstance(value, list):
