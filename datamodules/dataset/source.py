@@ -13,6 +13,7 @@ from datamodules.core.errors import DataError, log
 from datamodules.core.generators import GeneratorStates, borrowed_generators, seed_generators
 from datamodules.core.loading.dataset import SplitDataset
 from datamodules.core.source import Batch, Source, offsets_of
+from datamodules.dataset.collate import collate_on_reused_memory
 from datamodules.dataset.copies import own_copy
 from datamodules.dataset.empty import without_rows
 from datamodules.dataset.parts import Part
@@ -78,8 +79,9 @@ class DatasetSource(Source):
             return self.parts[number].batch(rows - self._starts[number])
         with borrowed_generators():
             items = self.items(rows, context)
-            if self.collate is not default_collate:
-                seed_generators(b"collate " + _item_keys(context)[0])
+            if self.collate is default_collate:
+                return collate_on_reused_memory(items)
+            seed_generators(b"collate " + _item_keys(context)[0])
             return self.collate(items)
 
     def _without_rows(self, context: Context) -> Any:

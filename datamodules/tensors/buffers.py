@@ -20,6 +20,7 @@ from numpy.typing import DTypeLike
 SMALLEST_POOLED = 1 << 17
 IDLE_BLOCKS_PER_SIZE = 8
 ALIGNMENT = 64
+POOLED_TYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
 
 _pinned: ContextVar[bool] = ContextVar("pinned", default=False)
 _idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=IDLE_BLOCKS_PER_SIZE))

@@ -57,6 +57,14 @@ def test_under_a_trainer_workers_outlast_short_epochs_and_a_look_at_the_data_and
     assert set(multiprocessing.active_children()) <= before
 
 
+def test_large_batches_are_the_callers_own_though_the_workers_reuse_their_memory():
+    module = DatasetDataModule(Where(60), num_workers=2, **OPTIONS | {"batch_size": 2})
+    held = [*module.train_dataloader(), *module.train_dataloader()]
+    module.teardown()
+    assert len(held) == 60
+    assert all((batch["large"] == batch["index"][:, None]).all() for batch in held)
+
+
 def test_a_workers_exception_keeps_its_traceback():
     def broken_transform(item):
         raise ArithmeticError("mine")

@@ -1,22 +1,18 @@
 """An executor on worker processes, for work that holds the interpreter's lock. It is built on torch's own workers."""
 
-import io
-import pickle
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.core.loading.executors import Executor, Inline, Work
+from datamodules.core.loading.parcels import Packer, Parcel, unpack
 from datamodules.core.loading.schedule import Task
 from datamodules.core.threads import may_join_threads
 
-LARGEST_PIPED = 1 << 15  # bytes; a larger tensor travels in shared memory, which has a high fixed cost
-PIPED_TYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
-
-Parcel = tuple[bytes, list[torch.Tensor]]
+TASKS_AHEAD = 2  # for each worker
 
 
 class Processes(Executor):
@@ -34,6 +30,7 @@ class Processes(Executor):
         self._tasks = _Tasks()
         self._workers: DataLoader[Parcel] | None = None
         self._busy = False
+        self._recent: deque[Parcel] = deque(maxlen=count * (TASKS_AHEAD + 2))  # keeps the workers' blocks mapped
 
     def run(self, work: Work, tasks: Iterable[Task]) -> Generator[Any, None, None]:
         if self._busy:  # a look at the data in the middle of another pass
@@ -42,7 +39,8 @@ class Processes(Executor):
         self._busy, keep = True, False
         try:
             for parcel in self._start(work, tasks):
-                yield from _unpack(parcel)
+                self._recent.append(parcel)
+                yield from unpack(parcel)
             keep = True
         except GeneratorExit:
             keep = self.keep_alive
@@ -62,6 +60,7 @@ class Processes(Executor):
                 sampler=self._tasks,
                 num_workers=self.count,
                 collate_fn=_as_it_is,
+                prefetch_factor=TASKS_AHEAD,
                 persistent_workers=True,
                 multiprocessing_context=self.start_method,
                 generator=torch.Generator(),  # or torch would draw the workers' seeds from the global one
@@ -73,6 +72,7 @@ class Processes(Executor):
         """Stops the workers now. Torch would wait until nothing, not even a traceback, refers to them."""
         running: Any = None if self._workers is None else self._workers._iterator
         self._workers = self._work = None
+        self._recent.clear()
         if running is not None:
             feeders = [queue._thread for queue in running._index_queues]
             running._shutdown_workers()
@@ -96,47 +96,12 @@ class _Tasks:
 class _Worker(Dataset[Parcel]):
     def __init__(self, work: Work) -> None:
         self.work = work
+        # A block is free again once the tasks ahead, the one that is being unpacked and a spare have come after it.
+        self.packer = Packer(blocks=TASKS_AHEAD + 2)
 
     def __getitem__(self, task: Task) -> Parcel:
-        stream = io.BytesIO()
-        packer = _Packer(stream)
-        packer.dump(list(self.work(task)))
-        return stream.getvalue(), packer.shared
+        return self.packer.pack(list(self.work(task)))
 
 
 def _as_it_is(parcel: Any) -> Any:
     return parcel
-
-
-class _Packer(pickle.Pickler):
-    """Writes small tensors into the stream, and sets the others aside for torch to share."""
-
-    def __init__(self, stream: io.BytesIO) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self.shared: list[torch.Tensor] = []
-
-    def persistent_id(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor:
-            return None
-        ordinary = value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.requires_grad
-        if ordinary and value.dtype in PIPED_TYPES and value.nbytes <= LARGEST_PIPED and value.is_contiguous():
-            array = value.numpy()
-            return array.tobytes(), array.dtype.str, array.shape
-        self.shared.append(value)
-        return len(self.shared) - 1
-
-
-class _Unpacker(pickle.Unpickler):
-    shared: list[torch.Tensor]
-
-    def persistent_load(self, saved: Any) -> torch.Tensor:
-        if isinstance(saved, int):
-            return self.shared[saved]
-        content, dtype, shape = saved
-        return torch.from_numpy(np.ndarray(shape, dtype, content).copy())
-
-
-def _unpack(parcel: Parcel) -> list[Any]:
-    unpacker = _Unpacker(io.BytesIO(parcel[0]))
-    unpacker.shared = parcel[1]
-    return unpacker.load()
