@@ -92,6 +92,7 @@ def ours(root: Path, block: int, duration: float) -> dict[str, float]:
                 loader_of(root, cache, cache_frames=False, shuffle_block=block), 3 * duration
             ),
             "First epoch, filling the cache": epoch_rate(cached),
+            "Second epoch, which first maps the cache": epoch_rate(cached),
             "Warm": rows_per_second(forever(cached), duration / 2),
             "No cameras": rows_per_second(forever(loader_of(root, cache, cameras=[])), duration / 4),
         }
