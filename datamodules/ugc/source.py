@@ -31,7 +31,7 @@ class Options:
 class UGCSource(Source):
     group_name = "content group"
     origins: np.ndarray
-    rows_per_read = 256  # of which a thread takes a quarter; with fewer, handing them over costs more than copying
+    rows_per_read = 128  # of which a thread takes a quarter; with fewer, handing them over costs more than copying
 
     def __init__(self, inputs: Sequence[Input], options: Options, stratify: bool) -> None:
         self.options, self.splits = options, []
