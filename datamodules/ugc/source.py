@@ -31,10 +31,11 @@ class Options:
 class UGCSource(Source):
     group_name = "content group"
     origins: np.ndarray
-    rows_per_read = 128  # of which a thread takes a quarter; with fewer, handing them over costs more than copying
 
     def __init__(self, inputs: Sequence[Input], options: Options, stratify: bool) -> None:
         self.options, self.splits = options, []
+        # A thread takes a quarter of these. With fewer, the hand-over costs more than the copy. Padded rows are larger.
+        self.rows_per_read = 256 if options.packed else 128
         with Problems() as problems:
             for item in inputs:
                 with problems.collect():
