@@ -74,11 +74,10 @@ class Processes(Executor):
         self._workers = self._work = None
         self._recent.clear()
         if running is not None:
-            feeders = [queue._thread for queue in running._index_queues]
             running._shutdown_workers()
-            for feeder in feeders:
-                if feeder is not None and may_join_threads():
-                    feeder.join(timeout=1)
+            for queue in running._index_queues:  # that of an idle worker starts its thread only to say stop
+                if queue._thread is not None and may_join_threads():
+                    queue._thread.join(timeout=5)
 
     def __reduce__(self) -> tuple[type, tuple[int, str | None]]:
         return Processes, (self.count, self.start_method)
