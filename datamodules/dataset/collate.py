@@ -6,6 +6,7 @@ import torch
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from datamodules.tensors.buffers import POOLED_TYPES, empty_tensor
+from datamodules.tensors.devices import is_plain
 
 
 def collate_on_reused_memory(items: list[Any]) -> Any:
@@ -14,8 +15,7 @@ def collate_on_reused_memory(items: list[Any]) -> Any:
 
 def _stack(tensors: list[torch.Tensor], *, collate_fn_map: Any = None) -> torch.Tensor:
     first = tensors[0]
-    ordinary = type(first) is torch.Tensor and first.is_cpu and first.layout == torch.strided and not first.is_nested
     alike = all(isinstance(x, torch.Tensor) and x.dtype == first.dtype and not x.requires_grad for x in tensors)
-    if not (ordinary and alike and first.dtype in POOLED_TYPES):
+    if not (is_plain(first) and alike and first.dtype in POOLED_TYPES):
         return default_collate_fn_map[torch.Tensor](tensors, collate_fn_map=collate_fn_map)
     return torch.stack(tensors, out=empty_tensor((len(tensors), *first.shape), first.dtype, first.device))

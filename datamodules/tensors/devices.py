@@ -27,3 +27,10 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
         # Torch made this buffer itself, so it holds it back from reuse until the copy has ended.
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
     return tensor.to(device, non_blocking=copies_without_blocking(device))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is an ordinary tensor on the host, and so is nothing but its numbers."""
+    if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided:
+        return False
+    return not (value.requires_grad or value.is_nested or value.is_quantized)

@@ -73,6 +73,7 @@ class Mixture:
     """The training batches of a mix. Its position counts steps, and each member's position follows from that."""
 
     members: Sequence[Named]
+    """Those that are drawn from: each has batches, and a weight above 0."""
     weights: Mapping[str, float] | None = None
     steps_per_epoch: int | None = None
     keep_workers: bool = False
@@ -83,8 +84,7 @@ class Mixture:
         return [member.steps() if self.weights is None else self.weights[member.name] for member in self.members]
 
     def steps(self, position: Position = START) -> int:
-        drawn = (member for member, weight in zip(self.members, self._weights(), strict=True) if weight > 0)
-        return max(0, (self.steps_per_epoch or sum(member.steps() for member in drawn)) - position.done)
+        return max(0, (self.steps_per_epoch or sum(member.steps() for member in self.members)) - position.done)
 
     def position_after(self, position: Position, steps: int) -> Position:
         return position.after(self.global_size, steps)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from datamodules.tensors.buffers import ALIGNMENT, POOLED_TYPES, empty_array
+from datamodules.tensors.devices import is_plain
 
 LARGEST_PIPED = 1 << 15  # bytes
 
@@ -65,8 +66,9 @@ class _Pickler(pickle.Pickler):
         """An ordinary tensor becomes its bytes or its place in the block, with its type and shape."""
         if type(value) is not Tensor:
             return None
-        ordinary = value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.requires_grad
-        if not (ordinary and value.dtype in POOLED_TYPES and value.is_contiguous()) or _is_large_and_shared(value):
+        if not (is_plain(value) and value.dtype in POOLED_TYPES and value.is_contiguous()) or _is_large_and_shared(
+            value
+        ):
             self.others.append(value)
             return len(self.others) - 1
         array = value.numpy()

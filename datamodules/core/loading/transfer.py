@@ -16,7 +16,7 @@ from torch import Tensor
 
 from datamodules.tensors import buffers
 from datamodules.tensors.camera import Camera
-from datamodules.tensors.devices import copies_without_blocking
+from datamodules.tensors.devices import copies_without_blocking, is_plain
 
 LARGEST_JOINED = 1 << 18  # bytes; a larger tensor is worth a copy of its own
 ALIGNMENT = 16  # elements; kernels that load several values at once expect a tensor to start on such a boundary
@@ -64,7 +64,7 @@ def stage(batch: Any, device: torch.device) -> Staged:
     tensors: list[Tensor] = []
 
     def collect(value: Any) -> Any:
-        if _is_plain(value):
+        if is_plain(value):
             tensors.append(value)
         return value
 
@@ -160,13 +160,6 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
     yield from waiting
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether `value` is an ordinary tensor on the host, and so is nothing but its numbers."""
-    if type(value) is not Tensor or not value.is_cpu or value.layout != torch.strided:
-        return False
-    return not (value.requires_grad or value.is_nested or value.is_quantized)
-
-
 def _dense(tensor: Tensor, pin: bool) -> Tensor:
     """The tensor without gaps or repeats in memory. A channels-last tensor stays so, as it would under `to`."""
     if tensor.is_contiguous() and (not pin or tensor.is_pinned()):
@@ -195,7 +188,7 @@ def _rebuild(staged: Staged, copies: list[Tensor], device: torch.device) -> Any:
     places = iter(staged.places)
 
     def replace(value: Any) -> Any:
-        if not _is_plain(value):
+        if not is_plain(value):
             return _move_one(value, device)
         buffer, start = next(places)
         # `data` unties the part from its neighbours: autograd would take a change to one for a change to all.
