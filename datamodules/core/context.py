@@ -7,9 +7,8 @@ import numpy as np
 import torch
 import xxhash
 
-from datamodules.tensors.devices import upload
+from datamodules.tensors.devices import CPU, upload
 
-CPU = torch.device("cpu")
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from datamodules.core.context import CPU
+from datamodules.tensors.devices import CPU
 
 
 def _has_generator(device: torch.device) -> bool:

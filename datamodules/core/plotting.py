@@ -6,9 +6,9 @@ from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from datamodules.core.context import CPU
 from datamodules.core.loading.transfer import move
 from datamodules.core.source import Batch
+from datamodules.tensors.devices import CPU
 
 
 def plot(draw: Callable[[Figure, Batch], None], batch: Batch) -> Figure:

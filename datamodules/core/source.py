@@ -9,6 +9,7 @@ import numpy as np
 from datamodules.core.context import Context
 
 Batch = dict[str, Any]
+Part = tuple[Batch, Context]
 Hook = Callable[[Batch, Context], Batch]
 
 
@@ -58,19 +59,21 @@ class Source:
 
     This spreads the fixed cost of a call over several batches. It needs lists, or arrays with one entry a row.
     """
-    rows_per_finish = 0
-    """Likewise, how many of those rows to `finish` in one call on the CPU."""
-    finish_on_demand = False
-    """Whether `finish` runs only when its batch is asked for, while one thread reads and prepares ahead.
+    finish_on_demand: tuple[str, ...] = ()
+    """The keys that `finish` needs, if it should run only when its batch is asked for, while one thread reads ahead.
 
     This suits a `finish` that is fast but makes a large output, which would leave the processor's cache as it waited.
     """
+    rows_per_finish = 0
+    """How many rows such a `finish` is given in one call, though never less than a batch."""
     read_steps: Callable[[Context, list[int]], Iterator[Batch]] | None = None
     """An optional method for batches that cannot be cut from one array, such as padded ones.
 
     It is given the context of up to `rows_per_read` rows and the size of each batch among them. It yields the batches
-    as tensors, with `index` first. They must be finished already, unless `context.will_move`.
+    as tensors, with `index` first. Once loaded they must need no `finish`, unless `context.will_move`.
     """
+    rows_per_load = 0
+    """If the source defines `load`: how many rows to give it in one call, though never less than a batch."""
     cheap_reads = False
     """Whether a read costs less than handing it to a thread, so that none is started by default."""
 
@@ -78,6 +81,14 @@ class Source:
         """The compact batch for `rows`, which may be empty: new arrays or tensors, by name.
 
         Runs on several threads at once. Anything random must come from `context`.
+        """
+        raise NotImplementedError
+
+    def load(self, outlines: list[Part]) -> list[Batch]:
+        """A second part of the collator, which adds the bulky values, such as pictures, to consecutive batches.
+
+        With it, `read` is quick arithmetic, which the caller does for `rows_per_read` rows at once. Threads only load
+        and finish, and so seldom wait for their turn in the interpreter.
         """
         raise NotImplementedError
 
@@ -132,6 +143,11 @@ class Source:
 
     def scan(self) -> None:
         """Checks that are too slow for every `setup()`. `inspect` runs them."""
+
+
+def with_first(batch: Batch, values: Batch) -> Batch:
+    """`batch` with `values` added after its `index`, where a reader looks for the main ones."""
+    return {"index": batch["index"], **values, **batch} if "index" in batch else values | batch
 
 
 def expand_runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -1,14 +1,16 @@
 """An ordered, bounded map over threads."""
 
+import ctypes
 import gc
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from itertools import islice
+from time import perf_counter
 from typing import TypeVar
 
 import torch
@@ -16,6 +18,8 @@ from threadpoolctl import ThreadpoolController
 
 MAX_AUTOMATIC_THREADS = 8
 NAME = "datamodules-reader"
+HAND_OVER_SECONDS = 0.0002  # about what it costs to pass a task to a thread, and its result back
+SHORT_TASK_SECONDS = 0.002  # the results of longer tasks do not fit in the processor's cache anyway
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -53,52 +57,81 @@ def automatic_threads(local_ranks: int) -> int:
 
 
 @cache
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
+def _openmp() -> list[ctypes.PyDLL]:
+    """The OpenMP libraries that are loaded. Calls through `PyDLL` keep the interpreter's lock, and so are quick."""
+    return [ctypes.PyDLL(found["filepath"]) for found in ThreadpoolController().select(user_api="openmp").info()]
 
 
-def _work_alone(openmp: ThreadpoolController) -> None:
+def _work_alone(openmp: list[ctypes.PyDLL]) -> None:
     """Keeps torch from starting a team of threads under this one.
 
     OpenMP's limit belongs to the calling thread, whereas `torch.set_num_threads` also changes the
     process's default.
     """
     torch.get_num_threads()  # torch sets its own limit on a thread's first call, so that goes first
-    openmp.limit(limits=1)
+    for library in openmp:
+        library.omp_set_num_threads(1)
     with suppress(AttributeError, OSError):  # on Linux, waking this thread then never preempts the training thread
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-@contextmanager
-def one_core() -> Iterator[None]:
-    """Within this, torch starts no team of threads under the caller. A team would spin on the readers' cores."""
-    libraries = _openmp().lib_controllers
+def on_one_core(work: Callable[..., Result], *arguments: object) -> Result:
+    """Calls `work` with no team of torch's threads under the caller. A team would spin on the readers' cores."""
     torch.get_num_threads()
-    limits = [library.get_num_threads() for library in libraries]
-    for library in libraries:
-        library.set_num_threads(1)
+    limits = [(library, library.omp_get_max_threads()) for library in _openmp()]
+    for library, _ in limits:
+        library.omp_set_num_threads(1)
     try:
-        yield
+        return work(*arguments)
     finally:
-        for library, limit in zip(libraries, limits, strict=True):
-            library.set_num_threads(limit)
+        for library, limit in limits:
+            library.omp_set_num_threads(limit)
 
 
-def map_ahead(work: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Generator[Result, None, None]:
+class Pace:
+    """Whether reading ahead gains time, judged by the latest task. It can be kept from one pass to the next.
+
+    A consumer that is quicker than a short task has to wait in any case. It waits least if it does the task itself,
+    because fewer results are then alive at once, and they stay in the processor's cache.
+    """
+
+    reads_ahead = True
+
+    def note(self, task_seconds: float, consumer_seconds: float) -> None:
+        self.reads_ahead = task_seconds > SHORT_TASK_SECONDS or HAND_OVER_SECONDS < task_seconds < consumer_seconds
+
+
+def map_ahead(
+    work: Callable[[Task], Result], tasks: Iterable[Task], threads: int, pace: Pace | None = None
+) -> Generator[Result, None, None]:
     """Yields `work(task)` in order, at most `threads + 1` tasks ahead of the consumer.
 
-    An exception arrives in its turn, with its own traceback. However the generator ends, its threads do.
+    An exception arrives in its turn, with its own traceback. However the generator ends, its threads do. With a
+    `pace`, the consumer does the tasks itself for as long as that is quicker.
     """
     if not threads:
         yield from map(work, tasks)
         return
+
+    def timed(task: Task) -> tuple[list[Result], float]:
+        start = perf_counter()
+        return [work(task)], perf_counter() - start
+
+    def read_ahead() -> None:
+        if pace is None or pace.reads_ahead:
+            ahead.extend(pool.submit(timed, task) for task in islice(tasks, threads + 1 - len(ahead)))
+
     tasks = iter(tasks)
-    pool = ThreadPoolExecutor(threads, NAME, _work_alone, (_openmp(),))
+    pool = ThreadPoolExecutor(threads, NAME, _work_alone, (_openmp(),))  # it starts a thread only for a task
+    ahead: deque[Future[tuple[list[Result], float]]] = deque()
     try:
-        ahead = deque(pool.submit(work, task) for task in islice(tasks, threads + 1))
-        while ahead:
-            done = [ahead.popleft().result()]
-            ahead.extend(pool.submit(work, task) for task in islice(tasks, 1))
+        read_ahead()
+        while ahead or (following := list(islice(tasks, 1))):
+            done, task_seconds = ahead.popleft().result() if ahead else timed(following.pop())
+            read_ahead()
+            start = perf_counter()
             yield done.pop()  # no reference stays here, so the consumer alone decides when it is freed
+            if pace is not None:
+                pace.note(task_seconds, perf_counter() - start)
     finally:
         pool.shutdown(wait=may_join_threads(), cancel_futures=True)

@@ -29,6 +29,7 @@ RECORD = np.dtype(
 _OFFSET = {name: field[1] for name, field in (RECORD.fields or {}).items()}
 _SCALARS = slice(_OFFSET["nextDisc"], _OFFSET["occupiedCells"])
 _MIRRORED_CELLS = np.arange(49).reshape(7, 7)[:, ::-1].ravel()
+_FULL_PLANE = np.ones(49, np.float32).view("V196")  # as one value, which is written three times as fast
 
 
 class Tables(NamedTuple):
@@ -112,14 +113,14 @@ def _boards(records: Tensor, mirrored: Tensor | None) -> Tensor:
 def draw_planes(board: Tensor, disc_plane: Tensor, clock: Tensor) -> Tensor:
     """`(B, 18, 7, 7)` planes. One comparison writes them all, and then two planes of each row are filled in."""
     count, device = board.shape[0], board.device
-    cells, cell_value = board.float().unsqueeze(1), _tables(device).cell_value
+    cell_value = _tables(device).cell_value
     if not board.is_cpu:
         is_disc = disc_plane[:, None] == torch.arange(PLANES, device=device)
-        planes = ((cells == cell_value) | is_disc[..., None]).float()
+        planes = ((board.float().unsqueeze(1) == cell_value) | is_disc[..., None]).float()
         planes[:, CLOCK_PLANE] = clock[:, None]
         return planes.view(count, PLANES, 7, 7)
-    array = empty_array((count, PLANES, 49), np.float32)
-    torch.eq(cells, cell_value, out=torch.from_numpy(array))
-    array[np.arange(count), disc_plane.numpy()] = 1
+    array, cells = empty_array((count, PLANES, 49), np.float32), board.numpy()[:, None].astype(np.float32)
+    torch.eq(torch.from_numpy(cells), cell_value, out=torch.from_numpy(array))
+    array.view(_FULL_PLANE.dtype).put(np.arange(0, count * PLANES, PLANES) + disc_plane.numpy(), _FULL_PLANE)
     array[:, CLOCK_PLANE] = clock.numpy()[:, None]
     return torch.from_numpy(array.reshape(count, PLANES, 7, 7))

@@ -7,7 +7,7 @@ import numpy as np
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
-from datamodules.core.source import Batch, Source, offsets_of, spread
+from datamodules.core.source import Batch, Source, offsets_of, spread, with_first
 from datamodules.core.storage.cache import Cache
 from datamodules.core.storage.joined import JoinedRows
 from datamodules.core.storage.paths import Input
@@ -21,8 +21,9 @@ class Drop7Source(Source):
 
     group_name = "gameSeed"
     run_lengths: np.ndarray
-    rows_per_read, rows_per_finish = 24576, 1536
-    cheap_reads = finish_on_demand = True
+    rows_per_read, rows_per_finish = 65536, 2048
+    finish_on_demand = ("board", "disc_plane", "clock")
+    cheap_reads = True
 
     def __init__(self, inputs: Sequence[Input], mirror: bool, keep_explored: bool, cache: Cache) -> None:
         self.mirror, files = mirror, []
@@ -49,7 +50,7 @@ class Drop7Source(Source):
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         planes = draw_planes(batch.pop("board"), batch.pop("disc_plane"), batch.pop("clock"))
-        return {"index": batch["index"], "planes": planes, **batch}
+        return with_first(batch, {"planes": planes})
 
     def describe(self, rows: Mapping[str, np.ndarray]) -> dict[str, Any]:
         files, firsts = self._rows.files, as_records(self._rows.take(offsets_of(self.run_lengths)[:-1]))

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable
 
 import numpy as np
-from torch import Tensor
 
 from datamodules.core.errors import DataError, Problems, reading
 from datamodules.core.storage.cache import Cache
@@ -12,6 +11,7 @@ from datamodules.episodes.footage import EpisodeVideo, track_of
 from datamodules.episodes.table import EpisodeTable
 from datamodules.media.store import FrameStore
 from datamodules.media.track import Size
+from datamodules.tensors.images import Block
 
 FEW_VIDEOS, FEW_BYTES = 32, 64 << 20
 
@@ -48,7 +48,7 @@ class EpisodeFrames:
         contiguous: bool,
         runs: tuple[np.ndarray, np.ndarray] | None = None,
         order: np.ndarray | None = None,
-    ) -> list[Tensor]:
+    ) -> list[Block]:
         """Frame `frames[i]` of episode `episodes[i]`. The rest is as in `FrameStore.read`."""
         tracks_in_order = None if order is None else self._track_of[order]
         return self.store.read(self._track_of[episodes], frames, contiguous, runs, tracks_in_order)

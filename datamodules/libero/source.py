@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from datamodules.core.context import Context
 from datamodules.core.errors import DataError, log
-from datamodules.core.source import Batch, Source, offsets_of, spread
+from datamodules.core.source import Batch, Part, Source, offsets_of, spread, with_first
 from datamodules.core.splitting.recordings import digests_of, recording_key
 from datamodules.core.splitting.selection import keep_at_most
 from datamodules.core.storage.cache import Cache
@@ -71,6 +71,7 @@ class LiberoSource(Source):
     """A run is a demo that is long enough to have a target. Arrays of demos also have an entry for the others."""
 
     group_name = "demo"
+    rows_per_read, rows_per_load = 512, 1
     bounds: np.ndarray
     frames: EpisodeFrames
 
@@ -129,7 +130,7 @@ class LiberoSource(Source):
         return dict(zip(self._per_demo["task_id"][self._chosen].tolist(), self._tasks[self._chosen], strict=True))
 
     def _run_of(self, rows: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._first_row, rows, "right") - 1
+        return self._first_row.searchsorted(rows, "right") - 1
 
     def _frames_in(self, rows: np.ndarray) -> np.ndarray:
         """For each frame, whether its demo has any of these rows."""
@@ -165,15 +166,17 @@ class LiberoSource(Source):
         self._per_demo["task_id"] = np.array(ids, np.int64)
         return volume | {"tasks": tasks}
 
+    def _demo_and_frame(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        run = self._run_of(rows)
+        return self._demo_of_run[run], rows - self._first_row[run]
+
     def read(self, rows: np.ndarray, context: Context) -> Batch:
-        options, run = self.options, self._run_of(rows)
-        demo, now = self._demo_of_run[run], rows - self._first_row[run]
+        options, (demo, now) = self.options, self._demo_and_frame(rows)
         first, last = self.table.starts[demo, None], self.table.lengths[demo, None] - 1
         past = now[:, None] + np.arange(1 - options.n_past, 1)
         future = now[:, None] + options.frame_stride * np.arange(1, options.t_future + 1)
         targets = first + np.minimum(future, last)
         return {
-            "rgb": self.frames.read(demo, now, context.will_move),
             "past_eef_world": self._position.take(first + np.maximum(past, 0), 0),
             "past_mask": past >= 0,
             "current_eef_world": self._position.take(first[:, 0] + now, 0),
@@ -184,6 +187,12 @@ class LiberoSource(Source):
             **{key: values.take(demo, 0) for key, values in self._per_demo.items()},
             "instruction": self._instructions[demo].tolist(),
         }
+
+    def load(self, outlines: list[Part]) -> list[Batch]:
+        return [
+            with_first(batch, {"rgb": self.frames.read(*self._demo_and_frame(context.rows), context.will_move)})
+            for batch, context in outlines
+        ]
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         return batch | {"rgb": normalize_images(batch["rgb"], self.options.size, IMAGENET_MEAN, IMAGENET_STD)}

@@ -13,7 +13,6 @@ from functools import partial
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from datamodules.core.errors import DataError, Problems
 from datamodules.core.storage.cache import Cache, progress
@@ -24,6 +23,7 @@ from datamodules.media.pixels import Size, resize
 from datamodules.media.recent import Recent
 from datamodules.media.track import Blank, Track
 from datamodules.tensors.buffers import empty_array
+from datamodules.tensors.images import Block
 
 LARGE_FRAME_BYTES = 1 << 17
 """From this size on, a cached frame is handed out as a view and not copied."""
@@ -77,31 +77,31 @@ class FrameStore:
         contiguous: bool = False,
         runs: tuple[ArrayLike, ArrayLike] | None = None,
         order: np.ndarray | None = None,
-    ) -> list[Tensor]:
+    ) -> list[Block]:
         """Frame `frames[i]` of track `tracks[i]` for each `i`, in order, as blocks `(n, C, h, w)`.
 
         Args:
             tracks: Numbers of tracks.
             frames: Numbers of frames in them.
-            contiguous: Whether the result must be one block of its own memory. Otherwise the blocks may be views of
-                the cache, which must not be written to or handed to a user.
+            contiguous: Whether the result must be one tensor of its own memory. Otherwise the blocks are arrays that
+                may be views of the cache, which must not be written to or handed to a user.
             runs: For each frame, the start and the stop of a range around it that other reads will want soon. The
                 first read decodes the whole range, and the others take their frames from it.
             order: The tracks, ascending, that this read and others go through from their first frame to their last.
         """
-        wanted = list(zip(np.ravel(tracks).tolist(), np.ravel(frames).tolist(), strict=True))
+        wanted = list(zip(np.asarray(tracks).tolist(), np.asarray(frames).tolist(), strict=True))
         found = self._cache.find(wanted)
         ready = [x for x, (track, _) in zip(found, wanted, strict=True) if x is not None and self._as_stored[track]]
         all_ready = 0 < len(ready) == len(wanted)
         if all_ready and not contiguous and self._frame_bytes >= LARGE_FRAME_BYTES:
-            return [torch.from_numpy(stored[None]) for stored in ready]
+            return [stored[None] for stored in ready]
         out = empty_array((len(wanted), *self.shape), self.dtype)
         if all_ready:
             np.concatenate(ready, out=out.reshape(-1, *self.shape[1:]))
         else:
             ranges = [] if runs is None else list(map(range, np.ravel(runs[0]).tolist(), np.ravel(runs[1]).tolist()))
             self._read_mixed(wanted, found, ranges, order, out)
-        return [torch.from_numpy(out)]
+        return [torch.from_numpy(out) if contiguous else out]
 
     def _read_mixed(
         self,

@@ -14,7 +14,7 @@ from datamodules.episodes.table import EpisodeTable
 from datamodules.media.store import LONG_RUN, MAX_SHARED_BYTES
 from datamodules.media.track import Size
 from datamodules.tensors.depth import depth_in_metres
-from datamodules.tensors.images import normalize_images
+from datamodules.tensors.images import Block, device_of, normalize_images
 
 RUNS_A_ROW = 3  # the run that is in use, and those that threads ahead of and behind it are using
 
@@ -45,20 +45,20 @@ class CameraFrames:
         # Offsets that are near each other share one run. Far ones have a run each, so that no gap is decoded.
         near = np.ptp(self.offsets) <= self.run * (len(self.offsets) - 1)
         self._reach = (self.offsets.min(), self.offsets.max()) if near else (self.offsets, self.offsets)
+        self._is_wide = np.ptp(self.offsets) > LONG_RUN  # such a window is in several places of the video at once
         shared = RUNS_A_ROW * batch_size * self.run * len(self.offsets) if self.run > 1 else 0
         self.frames = EpisodeFrames(table, key, chosen, self.size, cache, shared)
 
     def read(
         self, episodes: np.ndarray, now: np.ndarray, context: Context, in_blocks: bool, order: np.ndarray | None
-    ) -> list[Tensor]:
+    ) -> list[Block]:
         """The compact pictures for frame `now[i]` of episode `episodes[i]`, in a pass through the episodes `order`."""
-        last = self.lengths[episodes, None] - 1
-        frames = (now[:, None] + self.offsets).clip(0, last)
         fits = self.run > 1 and len(now) <= self._most_rows  # the Tuner can raise the batch size after set-up
-        runs = self._runs(now[:, None], last) if in_blocks and fits else None
-        if np.ptp(self.offsets) > LONG_RUN:  # such a window is in several places of the video at once
-            order = None
-        return self.frames.read(episodes.repeat(len(self.offsets)), frames.ravel(), context.will_move, runs, order)
+        runs = self._runs(now[:, None], self.lengths[episodes, None] - 1) if in_blocks and fits else None
+        if self.windowed:
+            now = (now[:, None] + self.offsets).clip(0, self.lengths[episodes, None] - 1).ravel()
+            episodes = episodes.repeat(len(self.offsets))
+        return self.frames.read(episodes, now, context.will_move, runs, None if self._is_wide else order)
 
     def _runs(self, now: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each wanted frame, the start and the stop of the frames that the rows drawn with it will want."""
@@ -69,14 +69,14 @@ class CameraFrames:
         starts, stops = (first + self._reach[0]).clip(0, last), (final + self._reach[1]).clip(0, last) + 1
         return np.broadcast_to(starts, shape).ravel(), np.broadcast_to(stops, shape).ravel()
 
-    def finish(self, blocks: list[Tensor]) -> Tensor:
+    def finish(self, blocks: list[Block]) -> Tensor:
         """Colour as float32 in 0..1, or depth in metres."""
         pictures = normalize_images(blocks, self.size) if self.depth is None else self._metres(blocks)
         return pictures.unflatten(0, (-1, len(self.offsets))) if self.windowed else pictures
 
-    def _metres(self, blocks: list[Tensor]) -> Tensor:
+    def _metres(self, blocks: list[Block]) -> Tensor:
         assert self.depth is not None
-        scales = torch.full((sum(map(len, blocks)),), self.depth.scale, device=blocks[0].device)
+        scales = torch.full((sum(map(len, blocks)),), self.depth.scale, device=device_of(blocks))
         depth = depth_in_metres(blocks, self.size, scales, None)
         if self.depth.offset:
             depth.add_(self.depth.offset)

@@ -12,7 +12,7 @@ from datamodules.core.context import Context
 from datamodules.core.errors import DataError, log, printable
 from datamodules.core.index import name_inputs
 from datamodules.core.sides import SPLITS
-from datamodules.core.source import Batch, Source, spread
+from datamodules.core.source import Batch, Part, Source, spread, with_first
 from datamodules.core.splitting.selection import keep_at_most
 from datamodules.core.storage.cache import Cache
 from datamodules.core.storage.paths import Input
@@ -25,8 +25,8 @@ from datamodules.robot.cameras import CameraFrames
 from datamodules.robot.normalization import Scaling, statistics_of
 from datamodules.robot.options import Options
 
-READ_BYTES = 4 << 20  # without cameras, about so much is read in one call and then cut into batches
-MOST_ROWS_AT_ONCE = 4096
+READ_BYTES = 4 << 20  # about so much of the features is read in one call and then cut into batches
+MOST_ROWS_AT_ONCE, MOST_ROWS_WITH_CAMERAS = 4096, 512
 
 
 def _episodes_in_order(sides: np.ndarray, chosen: np.ndarray) -> dict[str, np.ndarray]:
@@ -71,10 +71,10 @@ class RobotSource(Source):
         self._frame_cache, self._batch_size = cache if cache_frames else None, batch_size
         self._in_blocks = options.shuffle_block > 1
         self.cameras: dict[str, CameraFrames] = {}
-        if not cameras:
-            row_bytes = sum(x[0].nbytes * len(self.windows.get(key, [0])) for key, x in table.columns.items())
-            self.rows_per_read = self.rows_per_finish = min(MOST_ROWS_AT_ONCE, READ_BYTES // row_bytes)
-            self.cheap_reads = True
+        row_bytes = sum(x[0].nbytes * len(self.windows.get(key, [0])) for key, x in table.columns.items())
+        self.rows_per_read = min(MOST_ROWS_WITH_CAMERAS if cameras else MOST_ROWS_AT_ONCE, READ_BYTES // row_bytes)
+        self.cheap_reads = not cameras
+        self.rows_per_load = 1 if cameras else 0
 
     def _key(self, argument: str, name: str, keys: Collection[str]) -> str:
         if len(found := find_key(name, keys)) != 1:
@@ -162,9 +162,6 @@ class RobotSource(Source):
             wanted = rows[:, None] + offsets
             places[key] = np.minimum(np.maximum(wanted, first[:, None]), last[:, None])
             pads[f"{key}_is_pad"] = places[key] != wanted
-        order = self._episodes_in_order.get(context.split)
-        for key, camera in self.cameras.items():
-            batch[key] = camera.read(episodes, rows - first, context, self._in_blocks and context.training, order)
         for key, column in table.columns.items():
             values = column.take(places.get(key, rows), 0)
             if key == "task":
@@ -174,6 +171,15 @@ class RobotSource(Source):
             else:
                 batch[key] = self._normalized(key, values) if key in self.scalings else values
         return batch | {"episode_index": self.episode_numbers[episodes]} | pads
+
+    def load(self, outlines: list[Part]) -> list[Batch]:
+        return [with_first(batch, self._pictures(context)) for batch, context in outlines]
+
+    def _pictures(self, context: Context) -> Batch:
+        episodes = self.table.episode_of(context.rows)
+        now, order = context.rows - self.table.starts[episodes], self._episodes_in_order.get(context.split)
+        in_blocks = self._in_blocks and context.training
+        return {key: camera.read(episodes, now, context, in_blocks, order) for key, camera in self.cameras.items()}
 
     def _normalized(self, key: str, values: np.ndarray) -> np.ndarray:
         if (scaling := self.scalings[key]) is None:

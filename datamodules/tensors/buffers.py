@@ -7,7 +7,7 @@ array or view on it has died, so a batch that someone still holds is never overw
 
 import math
 import weakref
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,12 +18,16 @@ import torch
 from numpy.typing import DTypeLike
 
 SMALLEST_POOLED = 1 << 17
-IDLE_BLOCKS_PER_SIZE = 8
+IDLE_BYTES_PER_SIZE = 1 << 30
+FEWEST_IDLE, MOST_IDLE = 8, 64  # blocks of one size; a pass uses a few more than it has threads, for each camera
 ALIGNMENT = 64
 POOLED_TYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
 
 _pinned: ContextVar[bool] = ContextVar("pinned", default=False)
-_idle: defaultdict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=IDLE_BLOCKS_PER_SIZE))
+_idle: dict[int, deque[memoryview]] = {}
+Loan = tuple[object, deque[memoryview], memoryview]
+_lent: dict[int, Loan] = {}
+"""For each block in use, the weak reference that will give it back, and where to. `weakref.finalize` is slower."""
 
 
 @contextmanager
@@ -36,25 +40,37 @@ def pinned() -> Iterator[None]:
         _pinned.reset(token)
 
 
-def empty_array(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
-    """Like `np.empty`, on reused memory."""
+def empty_array(shape: Sequence[int], dtype: DTypeLike, room: int = 0) -> np.ndarray:
+    """Like `np.empty`, on reused memory.
+
+    Outputs of varying size take turns on the same blocks, which are still in the processor's cache, if they all ask
+    for the same `room`, in bytes. What they do not write to takes no memory.
+    """
     dtype = np.dtype(dtype)
-    size = int(math.prod(shape)) * dtype.itemsize
+    count = int(math.prod(shape))
+    size = count * dtype.itemsize
     if size < SMALLEST_POOLED:
         return np.empty(shape, dtype)
     if _pinned.get():
         return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().view(dtype).reshape(shape)
-    capacity = 1 << (size - 1).bit_length()
-    idle = _idle[capacity]
+    capacity = 1 << (max(size, room) - 1).bit_length()
+    if (idle := _idle.get(capacity)) is None:
+        idle = _idle[capacity] = deque(maxlen=min(MOST_IDLE, max(FEWEST_IDLE, IDLE_BYTES_PER_SIZE // capacity)))
     try:
         block = idle.pop()
     except IndexError:
         memory = np.empty(capacity + ALIGNMENT, np.uint8)
         block = memory[-memory.ctypes.data % ALIGNMENT :].data
     # The base of `lease` is not an array, so NumPy makes `lease` the base of every view on it.
-    lease = np.frombuffer(block, dtype, math.prod(shape))
-    weakref.finalize(lease, idle.append, block)
+    lease = np.frombuffer(block, dtype, count)
+    watcher = weakref.ref(lease, _give_back)
+    _lent[id(watcher)] = watcher, idle, block
     return lease.reshape(shape)
+
+
+def _give_back(watcher: object, lent: dict[int, Loan] = _lent) -> None:  # an argument, since globals go at exit
+    _, idle, block = lent.pop(id(watcher))
+    idle.append(block)
 
 
 def empty_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

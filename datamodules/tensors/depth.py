@@ -2,15 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
 from datamodules.tensors.buffers import empty_floats
 from datamodules.tensors.camera import Camera
-from datamodules.tensors.images import BLOCK_VALUES, blocks_and_targets, reciprocal, scale_into
+from datamodules.tensors.images import (
+    Block,
+    Call,
+    as_arrays,
+    blocks_and_targets,
+    reciprocal,
+    run_calls,
+    scaling,
+)
 
+WORDS = (np.dtype(np.uint16), torch.uint16)
 SMALL_VALUES = 1 << 15  # maps this small cost less to stack than to work on one by one
 
 
@@ -51,7 +62,7 @@ def scale_scene(depth: Tensor, cameras: Camera, factor: float) -> tuple[Tensor, 
 
 
 def depth_in_metres(
-    blocks: Sequence[Tensor], size: Sequence[int], units: Tensor, limits: Tensor | None, *, divide: bool = False
+    blocks: Sequence[Block], size: Sequence[int], units: Tensor, limits: Tensor | None, *, divide: bool = False
 ) -> Tensor:
     """Stored depth as float32 `(frames, 1, H, W)`, enlarged to `size` by nearest neighbour.
 
@@ -61,7 +72,7 @@ def depth_in_metres(
     """
     out = empty_floats((len(units), 1, *size), units.device)
     large = out.is_cpu and out.shape[1:].numel() >= SMALL_VALUES
-    if large and all(block.dtype == torch.uint16 and block.shape[1:] == out.shape[1:] for block in blocks):
+    if large and all(block.dtype in WORDS and block.shape[1:] == out.shape[1:] for block in blocks):
         _convert_large_maps(blocks, out, units, limits, divide)
         return out
     for block, target, frames in blocks_and_targets(blocks, out):
@@ -76,16 +87,17 @@ def depth_in_metres(
 
 
 def _convert_large_maps(
-    blocks: Sequence[Tensor], out: Tensor, units: Tensor, limits: Tensor | None, divide: bool
+    blocks: Sequence[Block], out: Tensor, units: Tensor, limits: Tensor | None, divide: bool
 ) -> None:
-    """The common case on the CPU: each band of a map is scaled in one pass, and capped while it is in the cache."""
-    maps = (frame[0] for block in blocks for frame in block.contiguous().numpy())
+    """The common case on the CPU: each map is scaled in one pass, and capped while it is in the cache."""
+    import cv2
+
+    maps = (frame[0] for block in as_arrays(blocks) for frame in block)
     caps = [math.inf] * len(out) if limits is None else limits.tolist()
-    height, width = out.shape[-2:]
+    calls: list[Call] = []
     for stored, target, unit, cap in zip(maps, out.numpy()[:, 0], units.tolist(), caps, strict=True):
         scale, remainder = reciprocal(unit) if divide else (unit, 0)
-        band = height if cap == math.inf else max(1, BLOCK_VALUES // 2 // width)
-        for top in range(0, height, band):
-            scale_into(target[top : top + band], stored[top : top + band], scale, remainder=remainder)
-            if cap < math.inf:
-                torch.from_numpy(target[top : top + band]).clamp_(max=cap)
+        calls.append(scaling(target, stored, scale, remainder=remainder))
+        if cap < math.inf:
+            calls.append(partial(cv2.threshold, target, cap, 0, cv2.THRESH_TRUNC, target))
+    run_calls(calls)

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def copies_without_blocking(device: torch.device) -> bool:
     """Whether `non_blocking=True` is safe for `device`. On MPS it can read memory that has been freed.

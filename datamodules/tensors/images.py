@@ -1,31 +1,43 @@
 """From uint8 frames to float images, in as few passes through memory as possible.
 
 Frames come as a sequence of blocks, each `(n, C, h, w)`, so that a large frame can be converted straight
-from where it is stored.
+from where it is stored. On the CPU a block may be an array, which is several times cheaper to make than a tensor.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, interpolate
 
-from datamodules.tensors.buffers import empty_floats
-from datamodules.tensors.devices import upload
+from datamodules.tensors.buffers import empty_array, empty_floats
+from datamodules.tensors.devices import CPU, upload
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BLOCK_VALUES = 1 << 18  # so many floats are still in the processor's cache when the next operation comes to them
+BYTES = (np.dtype(np.uint8), torch.uint8)
 
 Terms = list[list[float]]
+Block = Tensor | np.ndarray
+Call = Callable[[], object]
 
 
-def blocks_and_targets(blocks: Sequence[Tensor], out: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
+def device_of(blocks: Sequence[Block]) -> torch.device:
+    return blocks[0].device if isinstance(blocks[0], Tensor) else CPU
+
+
+def as_arrays(blocks: Sequence[Block]) -> list[np.ndarray]:
+    """Blocks on the CPU as contiguous arrays."""
+    return [block.contiguous().numpy() if isinstance(block, Tensor) else block for block in blocks]
+
+
+def blocks_and_targets(blocks: Sequence[Block], out: Tensor) -> Iterator[tuple[Tensor, Tensor, slice]]:
     """Each block, cut smaller on the CPU, with its part of `out` and the numbers of its frames."""
     step = max(1, BLOCK_VALUES // out.shape[1:].numel() if out.device.type == "cpu" else len(out))
     start = 0
-    for block in blocks:
+    for block in (x if isinstance(x, Tensor) else torch.from_numpy(x) for x in blocks):
         for piece in block.split(step) if len(block) > step else [block]:
             frames = slice(start, start := start + len(piece))
             yield piece, out[frames], frames
@@ -38,20 +50,25 @@ def reciprocal(divisor: float) -> tuple[float, float]:
     return scale, 1 / divisor - scale
 
 
-def scale_into(out: np.ndarray, integers: np.ndarray, scale: float, shift: float = 0, remainder: float = 0) -> None:
-    """Writes `integers * (scale + remainder) + shift` into the float32 matrix `out`, in one pass through memory.
+def scaling(out: np.ndarray, integers: np.ndarray, scale: float, shift: float = 0, remainder: float = 0) -> Call:
+    """A call that writes `integers * (scale + remainder) + shift` into the float32 matrix `out`, in one pass.
 
     Torch and NumPy both convert first and multiply afterwards, which takes over half as long again. `remainder` is
     what float32 cannot hold of the scale.
     """
     import cv2
 
-    if out.size:
-        cv2.addWeighted(integers, scale, integers, remainder, shift, out, cv2.CV_32F)
+    return partial(cv2.addWeighted, integers, scale, integers, remainder, shift, out, cv2.CV_32F)
+
+
+def run_calls(calls: list[Call]) -> None:
+    """With its calls laid out beforehand, a thread needs the interpreter only for a moment between them."""
+    for call in calls:
+        call()
 
 
 def normalize_images(
-    images: Tensor | Sequence[Tensor],
+    images: Tensor | Sequence[Block],
     size: Sequence[int] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
@@ -63,19 +80,21 @@ def normalize_images(
     if isinstance(images, Tensor):
         flat = normalize_images([images.reshape(images.shape[:-3].numel(), *images.shape[-3:])], size, mean, std)
         return flat.view(*images.shape[:-3], *flat.shape[1:])
-    shapes, device = [tuple(block.shape) for block in images], images[0].device
-    channels, size = shapes[0][1], tuple(size or shapes[0][2:])
-    out = empty_floats((sum(shape[0] for shape in shapes), channels, *size), device)
+    device, channels = device_of(images), images[0].shape[1]
+    size = tuple(size or images[0].shape[2:])
+    shape = sum(map(len, images)), channels, *size
     terms = None if mean is None and std is None else _scales_and_shifts(channels, tuple(mean or ()), tuple(std or ()))
-    if all(shape[2:] == size for shape in shapes):
-        _convert(images, out, terms)
-        return out
+    if device == CPU and all(block.dtype in BYTES and block.shape[2:] == size for block in images):
+        array = empty_array(shape, np.float32)
+        _convert_bytes(as_arrays(images), array, terms)
+        return torch.from_numpy(array)
+    out = empty_floats(shape, device)
     for block, target, _ in blocks_and_targets(images, out):
         if block.shape == target.shape:
-            _convert([block], target, terms)
+            _convert(block, target, terms)
         elif len(block):
             floats = torch.empty(block.shape, dtype=torch.float32, device=device)
-            _convert([block], floats, terms)
+            _convert(block, floats, terms)
             target.copy_(_resize(floats, *size))
     return out
 
@@ -87,33 +106,29 @@ def _scales_and_shifts(channels: int, mean: tuple[float, ...], std: tuple[float,
     return np.stack([1 / (255 * deviations), -means / deviations], 1).astype(np.float32).tolist()
 
 
-def _convert(blocks: Sequence[Tensor], out: Tensor, terms: Terms | None) -> None:
-    """Fills the contiguous `out` with the blocks, each channel scaled and shifted by `terms`, or divided by 255."""
-    if out.is_cpu and all(block.dtype == torch.uint8 for block in blocks):
-        _convert_bytes([block.contiguous().numpy() for block in blocks], out.numpy(), terms)
-        return
-    for block, part, _ in blocks_and_targets(blocks, out):
-        part.copy_(block)
-    if terms is None:
-        out.div_(255)
+def _convert(block: Tensor, out: Tensor, terms: Terms | None) -> None:
+    """Fills the contiguous `out` with the block, each channel scaled and shifted by `terms`, or divided by 255."""
+    if out.is_cpu and block.dtype == torch.uint8:
+        _convert_bytes(as_arrays([block]), out.numpy(), terms)
+    elif terms is None:
+        out.copy_(block).div_(255)
     else:
         scales, shifts = upload(terms, out.device, torch.float32).T[..., None, None]
-        torch.addcmul(shifts, out, scales, out=out)
+        torch.addcmul(shifts, out.copy_(block), scales, out=out)
 
 
 def _convert_bytes(blocks: list[np.ndarray], out: np.ndarray, terms: Terms | None) -> None:
     channels, pixels = out.shape[1], out.shape[2] * out.shape[3]
     planes, end = out.reshape(len(out) * channels, pixels), 0
     scale, remainder = reciprocal(255)
-    for block in blocks:
-        stored = block.reshape(-1, pixels)
-        target = planes[end : end + len(stored)]
-        end += len(stored)
+    scalings = []
+    for stored in (block.reshape(-1, pixels) for block in blocks if block.size):
+        target = planes[end : (end := end + len(stored))]
         if terms is None:
-            scale_into(target, stored, scale, remainder=remainder)
+            scalings.append(scaling(target, stored, scale, 0, remainder))
         else:
-            for channel, (factor, shift) in enumerate(terms):
-                scale_into(target[channel::channels], stored[channel::channels], factor, shift)
+            scalings += [scaling(target[n::channels], stored[n::channels], *pair) for n, pair in enumerate(terms)]
+    run_calls(scalings)
 
 
 def _resize(images: Tensor, height: int, width: int) -> Tensor:

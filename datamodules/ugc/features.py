@@ -2,21 +2,32 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from datamodules.core.source import expand_runs, offsets_of, slices_of
 from datamodules.core.storage.mapped import Mapped
-from datamodules.tensors.buffers import empty_array
+from datamodules.core.storage.side_by_side import SideBySide
 
-SMALL_ITEM_VALUES = 1 << 13  # smaller items cost less to copy twice, in two calls, than once in a call for each row
+ROOM_IN_ROWS = 128  # of mean size; enough for nearly every output that is small enough to stay in the cache
+
+
+class Items(NamedTuple):
+    """The items that a batch needs, before they are copied. Its neighbours share `places` and `files`."""
+
+    places: np.ndarray
+    """Where in the table the items of consecutive batches lie, end to end."""
+    files: list[Mapped]
+    start: int
+    stop: int
+    shape: tuple[int, ...]
 
 
 class RaggedFeature:
-    """The items of one kind, for every row.
-
-    The items of several small batches are copied in one call, because after each call a thread has to win the
-    interpreter back.
+    """The items of one kind, for every row. A batch's items and its padding are copied in one call.
 
     Args:
         splits: For each split of the release, its items and the offset at which each event's items start.
@@ -32,61 +43,51 @@ class RaggedFeature:
         events: Sequence[np.ndarray],
         limit: int | None,
     ) -> None:
-        self._files, self._item_shape = [file for file, _ in splits], item_shape
-        self._dtype = np.result_type(*(file.array for file in self._files)).newbyteorder("=")
-        spans = [
-            np.stack([np.full(len(rows), origin), offsets[rows], np.diff(offsets)[rows].clip(0, limit)], 1)
-            for origin, ((_, offsets), rows) in enumerate(zip(splits, events, strict=True))
-        ]
-        self._spans = np.concatenate(spans)  # for each row: its split, its first item there, and how many are loaded
-        self.counts = self._spans[:, 2].copy()
+        self._files = [file for file, _ in splits]
+        self._table = SideBySide(self._files, item_shape)
+        firsts = [offsets[rows] for (_, offsets), rows in zip(splits, events, strict=True)]
+        counts = [np.diff(offsets)[rows] for (_, offsets), rows in zip(splits, events, strict=True)]
+        self._origins = np.repeat(np.arange(len(events)), [len(rows) for rows in events])
+        self._first_places = np.concatenate(firsts).astype(np.int64) + self._table.starts[self._origins]
+        self.counts = np.concatenate(counts).astype(np.int64).clip(0, limit)
+        mean_bytes = self.counts.sum() / max(1, len(self.counts)) * math.prod(item_shape) * self._table.dtype.itemsize
+        self._room = int(ROOM_IN_ROWS * mean_bytes)
 
-    def packed(self, rows: np.ndarray, batches: list[slice]) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    def packed(self, rows: np.ndarray, sizes: list[int]) -> Iterator[tuple[Items, Tensor, Tensor]]:
         """For each batch: its items end to end, their offsets, and the places that padding them would add."""
-        counts, items = self.counts[rows], self._joined(self._spans[rows])
-        offsets = offsets_of(counts)
-        for batch in batches:
+        counts, files = self.counts[rows], self._files_of(rows)
+        places, offsets = expand_runs(self._first_places[rows], counts), offsets_of(counts)
+        for batch, real in zip(slices_of(sizes), _real_places(counts, sizes), strict=True):
             own = offsets[batch.start : batch.stop + 1]
-            yield items[own[0] : own[-1]], own - own[0], ~_mask(counts[batch])
+            start, stop = own.item(0), own.item(-1)
+            items = Items(places, files, start, stop, (stop - start, *self._table.row_shape))
+            yield items, torch.from_numpy(own - start), torch.from_numpy(~real)
 
-    def padded(self, rows: np.ndarray, batches: list[slice]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def padded(self, rows: np.ndarray, sizes: list[int]) -> Iterator[tuple[Items, Tensor]]:
         """For each batch: the items of each row, followed by zeros, and which are real."""
-        counts, spans = self.counts[rows], self._spans[rows]
-        masks = [_mask(counts[batch]) for batch in batches]
+        counts, files = self.counts[rows], self._files_of(rows)
+        masks = _real_places(counts, sizes)
         real = np.concatenate(masks, axis=None)
-        out = self._empty(len(real))
-        if math.prod(self._item_shape) < SMALL_ITEM_VALUES:
-            out[real] = self._joined(spans)
-        else:
-            arrays, place = self._arrays(spans), 0
-            for batch, mask in zip(batches, masks, strict=True):
-                for origin, start, count in spans[batch].tolist():
-                    out[place : place + count] = arrays[origin][start : start + count]
-                    place += mask.shape[1]
-        out.view(np.uint8)[~real] = 0  # as bytes, this is a memset
-        for mask, places in zip(masks, slices_of([mask.size for mask in masks]), strict=True):
-            yield out[places].reshape(*mask.shape, *self._item_shape), mask
+        places = np.full(len(real), self._table.zeros)
+        places[real] = expand_runs(self._first_places[rows], counts)
+        for mask, own in zip(masks, slices_of([mask.size for mask in masks]), strict=True):
+            items = Items(places, files, own.start, own.stop, mask.shape + self._table.row_shape)
+            yield items, torch.from_numpy(mask.copy())
 
-    def _joined(self, spans: np.ndarray) -> np.ndarray:
-        arrays, items = self._arrays(spans), expand_runs(spans[:, 1], spans[:, 2])
-        out = self._empty(len(items))
-        first = next(iter(arrays.values()), out)
-        if len(arrays) <= 1 and first.dtype == out.dtype and first.flags.c_contiguous:
-            return first.take(items, 0, out, "clip")  # "clip" needs no buffer
-        return np.concatenate(
-            [arrays[origin][start : start + count] for origin, start, count in spans.tolist()], out=out
-        )
+    def load(self, batches: list[Items]) -> list[Tensor]:
+        """Copies the items of consecutive batches."""
+        places, files, first, _, _ = batches[0]
+        for file in files:
+            file.check_size()
+        out = self._table.take(places[first : batches[-1].stop], self._room)
+        return [torch.from_numpy(out[x.start - first : x.stop - first].reshape(x.shape)) for x in batches]
 
-    def _empty(self, items: int) -> np.ndarray:
-        return empty_array((items, *self._item_shape), self._dtype)
-
-    def _arrays(self, spans: np.ndarray) -> dict[int, np.ndarray]:
-        """The mapped items of the splits that these rows are in."""
-        return {
-            origin: self._files[origin].array.reshape(-1, *self._item_shape) for origin in set(spans[:, 0].tolist())
-        }
+    def _files_of(self, rows: np.ndarray) -> list[Mapped]:
+        return [self._files[origin] for origin in np.flatnonzero(np.bincount(self._origins[rows])).tolist()]
 
 
-def _mask(counts: np.ndarray) -> np.ndarray:
-    """For each row, which places up to the longest row's length hold an item."""
-    return np.arange(max(counts.tolist(), default=0)) < counts[:, None]
+def _real_places(counts: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
+    """For each batch: which places of each row, up to the longest row's length, hold an item."""
+    listed = counts.tolist()
+    real = np.arange(max(listed, default=0)) < counts[:, None]
+    return [real[batch, : max(listed[batch], default=0)] for batch in slices_of(sizes)]

@@ -10,7 +10,7 @@ import torch
 
 from datamodules.core.context import Context
 from datamodules.core.errors import Problems
-from datamodules.core.source import Batch, Source, slices_of, spread
+from datamodules.core.source import Batch, Part, Source, slices_of, spread
 from datamodules.core.storage.paths import Input
 from datamodules.tensors.ragged import pad_events
 from datamodules.ugc.features import RaggedFeature
@@ -31,11 +31,10 @@ class Options:
 class UGCSource(Source):
     group_name = "content group"
     origins: np.ndarray
+    rows_per_read, rows_per_load = 2048, 24
 
     def __init__(self, inputs: Sequence[Input], options: Options, stratify: bool) -> None:
         self.options, self.splits = options, []
-        # A thread takes a quarter of these. With fewer, the hand-over costs more than the copy. Padded rows are larger.
-        self.rows_per_read = 256 if options.packed else 128
         with Problems() as problems:
             for item in inputs:
                 with problems.collect():
@@ -70,19 +69,22 @@ class UGCSource(Source):
         padded.options = replace(self.options, packed=False)
         return padded
 
-    def read(self, rows: np.ndarray, context: Context) -> Batch:
-        return next(self.read_steps(replace(context, rows=rows), [len(rows)]))
-
     def read_steps(self, context: Context, sizes: list[int]) -> Iterator[Batch]:
         """A batch that is bound for a device travels packed, and is padded there."""
         rows, batches = context.rows, slices_of(sizes)
         fields = [rows.copy(), *(values[rows] for values in self._fields.values())]
+        columns = [map(torch.from_numpy, map(values.__getitem__, batches)) for values in fields]
         packed = self.options.packed or context.will_move
         keys = ("index", *self._fields, *(PACKED_KEYS if packed else PADDED_KEYS))
-        posts, images = ((x.packed if packed else x.padded)(rows, batches) for x in (self._posts, self._images))
-        for batch, of_posts, of_images in zip(batches, posts, images, strict=True):
-            arrays = (*(values[batch] for values in fields), *of_posts, *of_images)
-            yield dict(zip(keys, map(torch.from_numpy, arrays), strict=True))
+        posts, images = ((x.packed if packed else x.padded)(rows, sizes) for x in (self._posts, self._images))
+        for of_events, of_posts, of_images in zip(zip(*columns, strict=True), posts, images, strict=True):
+            yield dict(zip(keys, of_events + of_posts + of_images, strict=True))
+
+    def load(self, outlines: list[Part]) -> list[Batch]:
+        batches = [batch for batch, _ in outlines]
+        posts = self._posts.load([batch["posts"] for batch in batches])
+        images = self._images.load([batch["regions"] for batch in batches])
+        return [batch | {"posts": p, "regions": i} for batch, p, i in zip(batches, posts, images, strict=True)]
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         return batch if self.options.packed else pad_events(batch)

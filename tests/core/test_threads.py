@@ -1,7 +1,13 @@
 import gc
 import threading
+from contextlib import nullcontext
+from itertools import cycle
 
-from datamodules.core.threads import map_ahead
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from datamodules.core.threads import Pace, map_ahead
 
 
 def test_the_garbage_collector_waits_for_no_thread():
@@ -15,14 +21,55 @@ def test_the_garbage_collector_waits_for_no_thread():
             finished.append(task)
 
     before = set(threading.enumerate())
-    cycle = [map_ahead(work, range(2), 1)]
-    cycle.append(cycle)
-    next(cycle[0])
+    ring = [map_ahead(work, range(2), 1)]
+    ring.append(ring)
+    next(ring[0])
     assert started.wait(5)
     (reader,) = set(threading.enumerate()) - before
-    del cycle
+    del ring
     gc.collect()
     assert not finished
     release.set()
     reader.join(5)
     assert not reader.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("task", "consumer", "reads_ahead"),
+    [(0.001, 0.02, True), (0.05, 0.00001, True), (0.001, 0.00001, False), (0.00005, 0.02, False)],
+    ids=["a model", "decoding", "a bare loop", "less than a hand-over"],
+)
+def test_threads_read_ahead_where_that_gains_time(task, consumer, reads_ahead):
+    pace = Pace()
+    pace.note(task, consumer)
+    assert pace.reads_ahead is reads_ahead
+
+
+class Scripted(Pace):
+    """Changes its mind as it is told to, whatever the clock says."""
+
+    def __init__(self, decisions):
+        self.decisions = cycle(decisions)
+        self.note(0, 0)
+
+    def note(self, task_seconds, consumer_seconds):
+        self.reads_ahead = next(self.decisions)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12), st.integers(1, 3), st.integers(0, 20), st.integers(0, 25))
+def test_results_and_errors_keep_their_order_however_often_the_work_changes_hands(decisions, threads, count, bad):
+    def work(task):
+        if task == bad:
+            raise KeyError(task)
+        return task
+
+    results = []
+    with pytest.raises(KeyError) if bad < count else nullcontext():
+        results.extend(map_ahead(work, range(count), threads, Scripted(decisions)))
+    assert results == list(range(min(count, bad)))
+
+
+@pytest.mark.parametrize("reads_ahead", [False, True])
+def test_the_pace_says_whose_thread_does_the_work(reads_ahead):
+    workers = set(map_ahead(lambda _: threading.current_thread(), range(8), 2, Scripted([reads_ahead])))
+    assert {worker is threading.current_thread() for worker in workers} == {not reads_ahead}

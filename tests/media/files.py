@@ -5,9 +5,9 @@ from fractions import Fraction
 import av
 import cv2
 import numpy as np
-import torch
 
 from datamodules.media.store import FrameStore
+from datamodules.tensors.images import as_arrays
 
 SIZE = (64, 96)
 
@@ -54,7 +54,8 @@ def played(file):
 
 def read(store, tracks, frames, **options):
     """Frames as `(n, H, W, C)`."""
-    return torch.cat(store.read(np.broadcast_to(tracks, len(frames)), frames, **options)).permute(0, 2, 3, 1).numpy()
+    blocks = store.read(np.broadcast_to(tracks, len(frames)), frames, **options)
+    return np.concatenate(as_arrays(blocks)).transpose(0, 2, 3, 1)
 
 
 def frames_of(track, frames=None, size=None):

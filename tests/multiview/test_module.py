@@ -100,7 +100,7 @@ def test_the_reference_model_ignores_masked_pixels_and_the_plot_shows_them(tmp_p
 
 def test_colour_travels_as_uint8_and_depth_as_stored(sample):
     module = MultiViewDataModule(sample("multiview"), cameras=["right", 0])
-    compact = module.source.read(np.arange(2), Context("predict", 0, 0, np.arange(2)))
+    compact = module.source.read(np.arange(2), Context("predict", 0, 0, np.arange(2), will_move=True))
     assert {block.dtype for block in compact["rgb"]} == {torch.uint8}
     assert {block.dtype for block in compact["depth"]} == {torch.uint16}
     chosen, every = (clip(sample("multiview") / "scene_0", cameras=cameras) for cameras in (["right", 0], None))

@@ -52,6 +52,11 @@ def test_six_numbers_give_back_the_rotation_even_when_stretched_and_sheared(vect
     assert torch.allclose(transforms.rotation_from_6d(torch.cat([stretch * x, y + shear * x])), matrix)
 
 
+def test_outputs_that_ask_for_the_same_room_take_turns_on_one_block():
+    buffers.release()
+    assert len({buffers.empty_array((n << 17,), np.uint8, room=1 << 21).ctypes.data for n in (1, 9, 3, 16)}) == 1
+
+
 def test_a_block_is_reused_only_after_its_last_view_has_died():
     def take():
         return buffers.empty_floats((1 << 18,), torch.device("cpu"))

@@ -210,7 +210,6 @@ def test_a_batch_travels_packed_and_is_padded_on_arrival(sample):
     module = UGCDataModule(sample("ugc"), "all", batch_size=5)
     rows = module.indices("val")[:5]
     context = Context("val", 0, 0, rows, will_move=True)
-    compact = module.source.read(rows, context)
+    (compact,) = module.source.load([(*module.source.read_steps(context, [5]), context)])
     assert compact["regions"].dim() == 3
-    arrived = {"index": torch.from_numpy(rows), **module.source.finish(compact, context)}
-    assert_same(arrived, next(iter(module.val_dataloader())))
+    assert_same(module.source.finish(compact, context), next(iter(module.val_dataloader())))

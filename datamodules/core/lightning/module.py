@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 import numpy as np
 import torch
 
-from datamodules.core.context import CPU
 from datamodules.core.errors import DataError, flag, one_of, printable, whole
 from datamodules.core.index import RowIndex, index_rows
 from datamodules.core.lightning.arguments import Labels, SampleWeights, describe_arguments
@@ -46,7 +45,8 @@ from datamodules.core.storage.paths import (
     is_url,
 )
 from datamodules.core.storage.remote import copy_urls
-from datamodules.core.threads import automatic_threads
+from datamodules.core.threads import Pace, automatic_threads
+from datamodules.tensors.devices import CPU
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -154,6 +154,7 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         self.cache_limit = None if cache_limit is None else byte_count("cache_limit", cache_limit)
         self._stored: dict[str, Any] | None = None
         self._index: RowIndex | None = None
+        self._paces: dict[str, Pace] = {}
         self._data: SplitData | None = None
         self._predicting = False
         self._save_arguments(path)
@@ -195,12 +196,15 @@ class DataModule(BaseDataModule, Generic[SourceType]):
     def make_executor(self, split: str, place: Placement) -> Executor:
         """Where the batches of a split are made."""
         threads = self.num_workers
+        hook_on_threads = self.transform is not None and self.transform_on == "loader"
         if threads is None:
-            hook_on_threads = self.transform is not None and self.transform_on == "loader"
             threads = automatic_threads(place.local_ranks)
             if self.source.cheap_reads and not hook_on_threads:
                 threads = 1 if self.source.finish_on_demand and threads > 1 else 0
-        return Threads(threads) if threads else Inline()
+        if not threads:
+            return Inline()
+        caller_may_load = self.source.rows_per_load and not hook_on_threads and place.device in (None, CPU)
+        return Threads(threads, self._paces.setdefault(split, Pace()) if caller_may_load else None)
 
     # The data and its split, made on first use
 

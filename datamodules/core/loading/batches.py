@@ -1,8 +1,8 @@
 """From row numbers to batches: the collator, the built-in hook, then the user's hook."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -12,11 +12,9 @@ import torch
 from datamodules.core.context import Context
 from datamodules.core.generators import GeneratorStates, borrowed_generators, seed_generators
 from datamodules.core.loading.schedule import Task
-from datamodules.core.source import Batch, Hook, Source, slices_of
-from datamodules.core.threads import one_core
+from datamodules.core.source import Batch, Hook, Part, Source, slices_of, with_first
+from datamodules.core.threads import on_one_core
 from datamodules.tensors.camera import Camera
-
-Part = tuple[Batch, Context]
 
 
 class Steps(NamedTuple):
@@ -36,18 +34,32 @@ class BatchMaker:
     split: str
     seed: int
 
-    def compact(self, task: Task, will_move: bool) -> Iterator[Part]:
-        """What the collator gives for each step of a task, as tensors."""
+    def outlines(self, task: Task, will_move: bool) -> Iterator[Part]:
+        """Each step of a task as tensors, but for what the source's `load` adds."""
         if self.source.read_steps is not None:
             context = self._context(task, will_move)
             return zip(self.source.read_steps(context, task.sizes), _narrow(context, task.sizes), strict=True)
         reads = self._reads(task, will_move)
         return chain.from_iterable(_cut(self._read(context), context, sizes) for context, sizes in reads)
 
+    def complete(self, outlines: list[Part], finish: bool) -> Iterator[Part]:
+        """Outlines as compact batches, or with `finish` as the built-in hook gives them."""
+        parts = zip(self.source.load(outlines), [context for _, context in outlines], strict=True)
+        if not finish or self.source.read_steps is not None:
+            return parts
+        return ((self.finish(batch, context), context) for batch, context in parts)
+
+    def compact(self, task: Task, will_move: bool) -> Iterator[Part]:
+        """What the collator gives for each step of a task, as tensors."""
+        outlines = self.outlines(task, will_move)
+        return self.complete(list(outlines), finish=False) if self.source.rows_per_load else outlines
+
     def finished(self, task: Task) -> Iterator[Part]:
         """What the built-in hook gives for each step of a task, made on the CPU."""
+        if self.source.rows_per_load:
+            return self.complete(list(self.outlines(task, will_move=False)), finish=True)
         if self.source.read_steps is not None:
-            return self.compact(task, will_move=False)
+            return self.outlines(task, will_move=False)
         return chain.from_iterable(map(self.finish_steps, self.prepared(task)))
 
     def prepared(self, task: Task) -> Iterator[Steps]:
@@ -55,15 +67,23 @@ class BatchMaker:
         for context, sizes in self._reads(task, will_move=False):
             yield Steps(self.source.prepare(self._read(context), context), context, sizes)
 
-    def finish_steps(self, steps: Steps, on_one_core: bool = False) -> Iterator[Part]:
-        """Finishes prepared rows, `rows_per_finish` at a time, and cuts them into batches."""
+    def finish_steps(self, steps: Steps, one_core: bool = False) -> Iterator[Part]:
+        """Finishes prepared rows, and cuts them into batches."""
+        if self.source.finish_on_demand:
+            return self._finish_on_demand(steps, one_core)
+        return _cut(self.source.finish(steps.batch, steps.context), steps.context, steps.sizes)
+
+    def _finish_on_demand(self, steps: Steps, one_core: bool) -> Iterator[Part]:
+        """Finishes `rows_per_finish` rows at a time. The keys that `finish` does not need are cut only once."""
+        finish = partial(on_one_core, self.source.finish) if one_core else self.source.finish
+        others = dict(steps.batch)
+        needed = {key: others.pop(key) for key in self.source.finish_on_demand}
         together = max(1, self.source.rows_per_finish // max(1, steps.sizes[0]))
         portions = [steps.sizes[start : start + together] for start in range(0, len(steps.sizes), together)]
-        parts = _cut(steps.batch, steps.context, list(map(sum, portions)))
-        for (batch, context), sizes in zip(parts, portions, strict=True):
-            with one_core() if on_one_core else nullcontext():
-                finished = self.source.finish(batch, context)
-            yield from _cut(finished, context, sizes)
+        parts = _cut(others, steps.context, steps.sizes)
+        for portion, sizes in zip(_cut(needed, steps.context, list(map(sum, portions))), portions, strict=True):
+            for finished, (batch, context) in zip(_pieces(finish(*portion), sizes), parts, strict=False):
+                yield with_first(batch, finished), context
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         """Runs the built-in hook on a compact batch, wherever that is."""
@@ -128,9 +148,15 @@ def _narrow(context: Context, sizes: list[int]) -> Iterator[Context]:
 
 
 def _cut(batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
-    """Cuts a batch of tensors and lists. Going through NumPy gives each piece a storage of its own without a copy."""
     if len(sizes) == 1:
         return iter([(batch, context)])
+    return zip(_pieces(batch, sizes), _narrow(context, sizes), strict=True)
+
+
+def _pieces(batch: Batch, sizes: list[int]) -> Iterator[Batch]:
+    """Cuts a batch of tensors and lists. Going through NumPy gives each piece a storage of its own without a copy."""
+    if len(sizes) == 1:
+        return iter([batch])
     slices = slices_of(sizes)
 
     def pieces(value: Any) -> Iterator[Any]:
@@ -139,8 +165,7 @@ def _cut(batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
         return map(torch.from_numpy, map(value.numpy().__getitem__, slices))
 
     keys, columns = list(batch), map(pieces, batch.values())
-    batches = (dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True))
-    return zip(batches, _narrow(context, sizes), strict=True)
+    return (dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True))
 
 
 def take_rows(value: Any, rows: int | slice) -> Any:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from datamodules.core.loading.schedule import Task
-from datamodules.core.threads import map_ahead
+from datamodules.core.threads import Pace, map_ahead
 
-Work = Callable[[Task], Iterable[Any]]
+Work = Callable[[Any], Iterable[Any]]
 
 
 class Executor:
@@ -21,7 +20,7 @@ class Executor:
     same_process = True
     """Whether the work can make its outputs in the caller's pinned memory."""
 
-    def run(self, work: Work, tasks: Iterable[Task]) -> Generator[Any, None, None]:
+    def run(self, work: Work, tasks: Iterable[Any]) -> Generator[Any, None, None]:
         """Yields each item of `work(task)` for each task. An exception arrives in its turn."""
         raise NotImplementedError
 
@@ -34,7 +33,7 @@ class Inline(Executor):
 
     reads_ahead = False
 
-    def run(self, work: Work, tasks: Iterable[Task]) -> Generator[Any, None, None]:
+    def run(self, work: Work, tasks: Iterable[Any]) -> Generator[Any, None, None]:
         for task in tasks:
             yield from work(task)
 
@@ -44,14 +43,17 @@ class Threads(Executor):
     """Reads ahead on `count` threads, which last for one pass."""
 
     count: int
+    pace: Pace | None = None
+    """With this, the caller does the work itself while reading ahead would gain nothing."""
     shares_generators = True
 
-    def run(self, work: Work, tasks: Iterable[Task]) -> Generator[Any, None, None]:
-        if self.count == 1:  # a lone thread takes the tasks in order, so it can spare the caller working them out
+    def run(self, work: Work, tasks: Iterable[Any]) -> Generator[Any, None, None]:
+        if self.count == 1 and self.pace is None:
+            # A lone thread takes the tasks in order, so it can spare the caller working them out.
             each = (list(work(task)) for task in tasks)
             done = map_ahead(lambda _: next(each, None), repeat(None), 1)
         else:
-            done = map_ahead(lambda task: list(work(task)), tasks, self.count)
+            done = map_ahead(lambda task: list(work(task)), tasks, self.count, self.pace)
         try:
             for results in done:
                 if results is None:

@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 
-from datamodules.core.context import CPU, Context
+from datamodules.core.context import Context
 from datamodules.core.loading.batches import BatchMaker
 from datamodules.core.loading.executors import Executor
 from datamodules.core.loading.position import START, Position
 from datamodules.core.loading.schedule import Schedule, Task
 from datamodules.core.loading.transfer import arrive, stage, staging
+from datamodules.core.source import Part
+from datamodules.tensors.devices import CPU
 
 READ_AHEAD_DIVISOR = 4  # a thread holds all the batches of its task at once, so its tasks are smaller
+MOST_OUTLINES = 64  # more would delay the first batch, and gain nothing
 CHEAP_STEPS_PER_TASK = 16  # so many cheap reads are worth a message to another process
 
 
@@ -32,14 +35,18 @@ class Reader:
     stage: bool = False
     """Whether to lay the batch out for the crossing to that device."""
 
-    def __call__(self, task: Task) -> Iterator[tuple[Any, Context]]:
+    def __call__(self, task: Task | list[Part]) -> Iterator[tuple[Any, Context]]:
+        """The batches of a task, or of some outlines."""
         if not self.stage:
             return self._parts(task)
         with staging(self.device):
             return iter([(stage(batch, self.device), context) for batch, context in self._parts(task)])
 
-    def _parts(self, task: Task) -> Iterator[tuple[Any, Context]]:
-        parts = self.maker.finished(task) if self.finish else self.maker.compact(task, self.device != CPU)
+    def _parts(self, task: Task | list[Part]) -> Iterator[tuple[Any, Context]]:
+        if isinstance(task, Task):
+            parts = self.maker.finished(task) if self.finish else self.maker.compact(task, self.device != CPU)
+        else:
+            parts = self.maker.complete(task, self.finish)
         if self.hook == "none":
             return parts
         call = self.maker.call_seeded_hook if self.hook == "seeded" else self.maker.call_hook
@@ -122,7 +129,7 @@ class Loader:
         on_threads = self.executor.reads_ahead and self.executor.same_process
         if on_threads and self.maker.source.finish_on_demand and reader == Reader(self.maker, finish=True):
             return self._finished_on_demand(position)
-        tasks = self.schedule.tasks(position, self._steps_per_task())
+        tasks = self._tasks(reader, position)
         if reader.device == CPU:
             return self.executor.run(reader, tasks)
         if self.executor.same_process:
@@ -130,10 +137,10 @@ class Loader:
         return self._send(self.executor.run(reader, tasks))
 
     def _finished_on_demand(self, position: Position) -> Generator[tuple[Any, Context], None, None]:
-        tasks = self.schedule.tasks(position, max(1, self.maker.source.rows_per_read // self.schedule.batch_size))
+        tasks = self._tasks_of(self.maker.source.rows_per_read, position)
         with closing(self.executor.run(self.maker.prepared, tasks)) as prepared:
             for steps in prepared:
-                yield from self.maker.finish_steps(steps, on_one_core=True)
+                yield from self.maker.finish_steps(steps, one_core=True)
 
     def _send(self, parts: Generator[tuple[Any, Any], None, None]) -> Generator[tuple[Any, Any], None, None]:
         """Takes batches to the device that their executor has not laid out for the crossing."""
@@ -144,9 +151,21 @@ class Loader:
         with closing(staged):
             yield from arrive(staged, self.device)
 
-    def _steps_per_task(self) -> int:
-        source = self.maker.source
-        if not self.executor.same_process and source.cheap_reads:
-            return CHEAP_STEPS_PER_TASK
-        rows = source.rows_per_read // (READ_AHEAD_DIVISOR if self.executor.reads_ahead else 1)
-        return max(1, rows // self.schedule.batch_size)
+    def _tasks(self, reader: Reader, position: Position) -> Iterator[Task | list[Part]]:
+        """What the executor is given to do: some steps at a time, as a task or as outlines."""
+        source, executor = self.maker.source, self.executor
+        if not executor.same_process and source.cheap_reads:
+            return self.schedule.tasks(position, CHEAP_STEPS_PER_TASK)
+        if source.rows_per_load and executor.same_process:
+            return self._outlines(position, will_move=not reader.finish and reader.device != CPU)
+        return self._tasks_of(source.rows_per_read // (READ_AHEAD_DIVISOR if executor.reads_ahead else 1), position)
+
+    def _outlines(self, position: Position, will_move: bool) -> Iterator[list[Part]]:
+        source, size = self.maker.source, self.schedule.batch_size
+        together = max(1, source.rows_per_load // size)
+        for task in self._tasks_of(min(source.rows_per_read, MOST_OUTLINES * size), position):
+            outlines = list(self.maker.outlines(task, will_move))  # at once, since each copy empties the cache
+            yield from (outlines[start : start + together] for start in range(0, len(outlines), together))
+
+    def _tasks_of(self, rows: int, position: Position) -> Iterator[Task]:
+        return self.schedule.tasks(position, max(1, rows // self.schedule.batch_size))

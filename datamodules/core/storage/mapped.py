@@ -75,7 +75,7 @@ class Mapped:
     def __init__(
         self, file: Path, dtype: DTypeLike, shape: Sequence[int], offset: int = 0, fortran_order: bool = False
     ) -> None:
-        self.file, self._name = file, os.fspath(file)
+        self.file, self.offset, self._name = file, offset, os.fspath(file)
         with reading(file, "an array"), file.open("rb") as stream:
             self._status = os.fstat(stream.fileno())
             size = _checked_size(file, shape, dtype, self._status.st_size - offset)
@@ -84,11 +84,15 @@ class Mapped:
 
     @property
     def array(self) -> np.ndarray:
-        """The array, unless the file has changed size. Touching a part that was cut off would kill the process."""
+        """The array, unless the file has changed size."""
+        self.check_size()
+        return self._array
+
+    def check_size(self) -> None:
+        """Touching a part of the file that was cut off would kill the process."""
         now = self._status_now()
         if now.st_ino == self._status.st_ino and now.st_size != self._status.st_size:
             raise DataError(f"{self.file}: changed size while in use. Wait until it is written, then run again.")
-        return self._array
 
     def check(self) -> None:
         """Raises a `DataError` if the file has been rewritten or replaced since it was mapped."""

@@ -10,10 +10,12 @@ from torch.utils.data import DataLoader, default_collate
 import datamodules
 from datamodules import DataError
 from datamodules.core import threads
+from datamodules.core.samples import SOURCES
 from datamodules.testing import assert_same
 from datamodules.testing.contract import add_noise, rows_of
 from tests.core.lightning.test_lightning import readers
 from tests.core.numbers import Numbers, write
+from tests.core.test_threads import Scripted
 
 
 @pytest.fixture
@@ -91,6 +93,20 @@ def test_batches_are_the_same_however_many_rows_are_read_and_finished_at_once(ar
     )
     vars(module.source).update(rows_per_read=50, rows_per_finish=16)
     vars(plain.source).update(rows_per_read=0, rows_per_finish=0)
+    assert_same(list(module.val_dataloader()), list(plain.val_dataloader()))
+    assert not readers()
+
+
+@pytest.mark.parametrize("decisions", [[False], [True], [True, False, False, False, False]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "options"), [("libero", {"image_size": 32}), ("robot", {}), ("ugc", {}), ("ugc", {"packed": True})]
+)
+def test_batches_are_the_same_whoever_loads_them_and_however_many_at_once(arguments, name, options, decisions):
+    kind = getattr(datamodules, SOURCES[name])
+    module, plain = (kind(**arguments(name) | options, batch_size=3, num_workers=n) for n in (2, 0))
+    module._paces["val"] = Scripted(decisions)
+    vars(module.source).update(rows_per_read=16, rows_per_load=7)
+    vars(plain.source).update(rows_per_read=0, rows_per_load=1)
     assert_same(list(module.val_dataloader()), list(plain.val_dataloader()))
     assert not readers()
 

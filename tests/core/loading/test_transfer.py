@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 
-from datamodules.core.context import CPU, Context
+from datamodules.core.context import Context
 from datamodules.core.loading import transfer
 from datamodules.core.loading.transfer import arrive, move, stage, staging
 from datamodules.tensors.buffers import empty_array
 from datamodules.tensors.camera import Camera
+from datamodules.tensors.devices import CPU
 from tests.devices import META, watch
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -5,7 +5,7 @@ import ast
 import numpy as np
 import pytest
 
-from datamodules.core.storage import joined, mapped, space
+from datamodules.core.storage import joined, mapped, side_by_side, space
 from datamodules.core.storage.cache import Cache
 from datamodules.media.images import ImageFiles
 from datamodules.media.store import FrameStore
@@ -15,9 +15,9 @@ from tests.media.files import SIZE, picture, read, write_images
 
 @pytest.fixture(autouse=True)
 def without_posix(monkeypatch):
-    for module in (joined, mapped, space):
+    for module in (mapped, side_by_side, space):
         monkeypatch.setattr(module, "IS_POSIX", False)
-    for module in (joined, mapped):
+    for module in (mapped, side_by_side):
         monkeypatch.setattr(module, "libc", None)
 
 
