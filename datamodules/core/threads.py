@@ -16,10 +16,10 @@ from typing import TypeVar
 import torch
 from threadpoolctl import ThreadpoolController
 
+from datamodules.core.pace import Pace
+
 MAX_AUTOMATIC_THREADS = 8
 NAME = "datamodules-reader"
-HAND_OVER_SECONDS = 0.0002  # about what it costs to pass a task to a thread, and its result back
-SHORT_TASK_SECONDS = 0.002  # the results of longer tasks do not fit in the processor's cache anyway
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -88,19 +88,6 @@ def on_one_core(work: Callable[..., Result], *arguments: object) -> Result:
             library.omp_set_num_threads(limit)
 
 
-class Pace:
-    """Whether reading ahead gains time, judged by the latest task. It can be kept from one pass to the next.
-
-    A consumer that is quicker than a short task has to wait in any case. It waits least if it does the task itself,
-    because fewer results are then alive at once, and they stay in the processor's cache.
-    """
-
-    reads_ahead = True
-
-    def note(self, task_seconds: float, consumer_seconds: float) -> None:
-        self.reads_ahead = task_seconds > SHORT_TASK_SECONDS or HAND_OVER_SECONDS < task_seconds < consumer_seconds
-
-
 def map_ahead(
     work: Callable[[Task], Result], tasks: Iterable[Task], threads: int, pace: Pace | None = None
 ) -> Generator[Result, None, None]:
@@ -113,25 +100,22 @@ def map_ahead(
         yield from map(work, tasks)
         return
 
-    def timed(task: Task) -> tuple[list[Result], float]:
-        start = perf_counter()
-        return [work(task)], perf_counter() - start
-
     def read_ahead() -> None:
         if pace is None or pace.reads_ahead:
-            ahead.extend(pool.submit(timed, task) for task in islice(tasks, threads + 1 - len(ahead)))
+            ahead.extend(pool.submit(work, task) for task in islice(tasks, threads + 1 - len(ahead)))
 
     tasks = iter(tasks)
     pool = ThreadPoolExecutor(threads, NAME, _work_alone, (_openmp(),))  # it starts a thread only for a task
-    ahead: deque[Future[tuple[list[Result], float]]] = deque()
+    ahead: deque[Future[Result]] = deque()
     try:
+        asked = perf_counter()
         read_ahead()
         while ahead or (following := list(islice(tasks, 1))):
-            done, task_seconds = ahead.popleft().result() if ahead else timed(following.pop())
+            done = [ahead.popleft().result() if ahead else work(following.pop())]
             read_ahead()
-            start = perf_counter()
             yield done.pop()  # no reference stays here, so the consumer alone decides when it is freed
             if pace is not None:
-                pace.note(task_seconds, perf_counter() - start)
+                previous, asked = asked, perf_counter()
+                pace.note(asked - previous)
     finally:
         pool.shutdown(wait=may_join_threads(), cancel_futures=True)

@@ -38,7 +38,7 @@ def _inverse(matrix: Tensor) -> Tensor:
 
 
 def _invertible(matrix: Tensor) -> Tensor:
-    """Whether 3x3 matrices are far from singular, whatever their scale. False for NaN."""
+    """Whether 3x3 matrices are far from singular, whatever their scale. False if a value is not finite."""
     rows = matrix / matrix.abs().amax(-1, keepdim=True)
     return (torch.linalg.cross(rows[..., 0, :], rows[..., 1, :]) * rows[..., 2, :]).sum(-1).abs() > 1e-6
 
@@ -67,7 +67,7 @@ def sanitize_intrinsics(K: Tensor, hw: Sequence[int]) -> tuple[Tensor, Tensor]:
         raise ValueError(f"Intrinsics must have shape (..., 3, 3), not {tuple(K.shape)}.")
     K, (height, width) = _precise(K), hw
     default = upload([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]], K.device, K.dtype)
-    valid = K.isfinite().flatten(-2).all(-1) & _invertible(K)
+    valid = _invertible(K)
     return torch.where(valid[..., None, None], K, default), valid
 
 

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from datamodules.core.threads import Pace, map_ahead
+from datamodules.core.pace import Pace
+from datamodules.core.threads import map_ahead
 
 
 def test_the_garbage_collector_waits_for_no_thread():
@@ -34,25 +35,14 @@ def test_the_garbage_collector_waits_for_no_thread():
     assert not reader.is_alive()
 
 
-@pytest.mark.parametrize(
-    ("task", "consumer", "reads_ahead"),
-    [(0.001, 0.02, True), (0.05, 0.00001, True), (0.001, 0.00001, False), (0.00005, 0.02, False)],
-    ids=["a model", "decoding", "a bare loop", "less than a hand-over"],
-)
-def test_threads_read_ahead_where_that_gains_time(task, consumer, reads_ahead):
-    pace = Pace()
-    pace.note(task, consumer)
-    assert pace.reads_ahead is reads_ahead
-
-
 class Scripted(Pace):
     """Changes its mind as it is told to, whatever the clock says."""
 
     def __init__(self, decisions):
         self.decisions = cycle(decisions)
-        self.note(0, 0)
+        self.note(0)
 
-    def note(self, task_seconds, consumer_seconds):
+    def note(self, step_seconds):
         self.reads_ahead = next(self.decisions)
 
 

@@ -24,6 +24,7 @@ from datamodules.core.loading.loader import Loader
 from datamodules.core.loading.orders import Bucketed, Order, Shuffled, Weighted
 from datamodules.core.loading.schedule import Schedule
 from datamodules.core.loading.weights import balanced_weights, check_weights, given_weights
+from datamodules.core.pace import Pace
 from datamodules.core.sides import SPLITS
 from datamodules.core.source import Batch, Hook, Source
 from datamodules.core.splitting import report
@@ -45,7 +46,7 @@ from datamodules.core.storage.paths import (
     is_url,
 )
 from datamodules.core.storage.remote import copy_urls
-from datamodules.core.threads import Pace, automatic_threads
+from datamodules.core.threads import automatic_threads
 from datamodules.tensors.devices import CPU
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,10 +80,10 @@ class BatchMaker:
         needed = {key: others.pop(key) for key in self.source.finish_on_demand}
         together = max(1, self.source.rows_per_finish // max(1, steps.sizes[0]))
         portions = [steps.sizes[start : start + together] for start in range(0, len(steps.sizes), together)]
-        parts = _cut(others, steps.context, steps.sizes)
+        columns, contexts = _columns(others, steps.sizes), _narrow(steps.context, steps.sizes)
         for portion, sizes in zip(_cut(needed, steps.context, list(map(sum, portions))), portions, strict=True):
-            for finished, (batch, context) in zip(_pieces(finish(*portion), sizes), parts, strict=False):
-                yield with_first(batch, finished), context
+            batches = _batches(with_first(columns, _columns(finish(*portion), sizes)))
+            yield from zip(islice(batches, len(sizes)), contexts, strict=False)
 
     def finish(self, batch: Batch, context: Context) -> Batch:
         """Runs the built-in hook on a compact batch, wherever that is."""
@@ -150,13 +150,11 @@ def _narrow(context: Context, sizes: list[int]) -> Iterator[Context]:
 def _cut(batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
     if len(sizes) == 1:
         return iter([(batch, context)])
-    return zip(_pieces(batch, sizes), _narrow(context, sizes), strict=True)
+    return zip(_batches(_columns(batch, sizes)), _narrow(context, sizes), strict=True)
 
 
-def _pieces(batch: Batch, sizes: list[int]) -> Iterator[Batch]:
-    """Cuts a batch of tensors and lists. Going through NumPy gives each piece a storage of its own without a copy."""
-    if len(sizes) == 1:
-        return iter([batch])
+def _columns(batch: Batch, sizes: list[int]) -> dict[str, Iterator[Any]]:
+    """The pieces of each tensor or list. Going through NumPy gives each piece a storage of its own without a copy."""
     slices = slices_of(sizes)
 
     def pieces(value: Any) -> Iterator[Any]:
@@ -164,8 +162,11 @@ def _pieces(batch: Batch, sizes: list[int]) -> Iterator[Batch]:
             return map(value.__getitem__, slices)
         return map(torch.from_numpy, map(value.numpy().__getitem__, slices))
 
-    keys, columns = list(batch), map(pieces, batch.values())
-    return (dict(zip(keys, values, strict=True)) for values in zip(*columns, strict=True))
+    return {key: pieces(value) for key, value in batch.items()}
+
+
+def _batches(columns: dict[str, Iterator[Any]]) -> Iterator[Batch]:
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
 def take_rows(value: Any, rows: int | slice) -> Any:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from datamodules.core.threads import Pace, map_ahead
+from datamodules.core.pace import Pace
+from datamodules.core.threads import map_ahead
 
 Work = Callable[[Any], Iterable[Any]]
 
