@@ -65,6 +65,8 @@ def race(name: str, root: str, scale: float, tuned: bool, peers: list[str], roun
         all(module.train_dataloader())  # the rounds are too short to leave the first epoch's page faults behind
         batches.store.touch()
         for _ in range(rounds):
+            if tuned and (limit := bare_copy_rate(module, batches.store, size, duration)):
+                found[BARE_COPY].append(limit)
             with closing(forever(module.train_dataloader())) as ours:
                 found[OURS].append(rows_per_second(ours, duration))
             best: defaultdict[str, float] = defaultdict(float)
@@ -73,8 +75,6 @@ def race(name: str, root: str, scale: float, tuned: bool, peers: list[str], roun
                     best[peer] = max(best[peer], rows_per_second(theirs, duration))
             for peer, rate in best.items():
                 found[peer].append(rate)
-            if tuned and (limit := bare_copy_rate(module, batches.store, size, duration)):
-                found[BARE_COPY].append(limit)
         module.teardown()
     return rates
 
@@ -92,7 +92,12 @@ def measure(
 
 def _lead(found: dict[str, list[float]]) -> float:
     """Our rate over the fastest peer's."""
-    return median(found[OURS]) / max(median(rates) for way, rates in found.items() if way in PEERS)
+    return min(_ratio(found, way) for way in found if way in PEERS)
+
+
+def _ratio(found: dict[str, list[float]], way: str) -> float:
+    """Our rate over another's. It is taken within each round, because the machine's speed drifts between them."""
+    return float(np.median(np.divide(found[OURS], found[way])))
 
 
 def report(rates: Rates) -> str:
@@ -101,7 +106,7 @@ def report(rates: Rates) -> str:
     ways = list(dict.fromkeys(way for *_, found in cases for way in found))
     rows = []
     for name, size, found in cases:
-        share = f"{median(found[OURS]) / median(found[BARE_COPY]):.0%}" if BARE_COPY in found else ""
+        share = f"{_ratio(found, BARE_COPY):.0%}" if BARE_COPY in found else ""
         figures = {way: f"{short(median(x))} ±{np.ptp(x) / 2 / median(x):.0%}" for way, x in found.items()}
         ratios = [f"**{_lead(found):.1f}x**", share] if BARE_COPY in ways else [f"**{_lead(found):.1f}x**"]
         rows.append([name, size, *ratios, *(figures.get(way, "") for way in ways)])
@@ -123,7 +128,7 @@ def chart(rates: Rates, file: Path) -> None:
         legend["the fastest tuned peer"] = axes.axhline(1, color="#30343a", linewidth=1, zorder=0)
         for place, (lead, found) in enumerate(zip(leads, by_size.values(), strict=True)):
             if BARE_COPY in found:
-                limit = lead * median(found[BARE_COPY]) / median(found[OURS])
+                limit = lead / _ratio(found, BARE_COPY)
                 legend["a bare copy of the same bytes"] = axes.hlines(limit, place - 0.4, place + 0.4, "#e0953c")
         axes.set(title=name, xlabel="batch size")
         axes.spines[["top", "right"]].set_visible(False)

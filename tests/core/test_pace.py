@@ -1,9 +1,9 @@
 import pytest
 
-from datamodules.core.pace import Pace
+from datamodules.core.pace import SPELL, Pace
 
 
-def share_read_ahead(pace, ahead, alone, steps=4000):
+def share_read_ahead(pace, ahead, alone, steps=8000):
     """Plays a loop whose step takes `ahead` microseconds with threads, and `alone` without."""
     count = 0
     for _ in range(steps):
@@ -19,15 +19,22 @@ def test_threads_always_read_ahead_in_a_slow_loop(step):
 
 def test_a_quick_loop_goes_the_quicker_way_and_notices_when_that_changes():
     pace = Pace()
-    assert share_read_ahead(pace, ahead=600, alone=400) < 0.1
-    assert share_read_ahead(pace, ahead=300, alone=900) > 0.8
-    assert share_read_ahead(pace, ahead=300, alone=150, steps=40_000) < 0.5
+    assert share_read_ahead(pace, ahead=600, alone=400) < 0.05
+    assert share_read_ahead(pace, ahead=300, alone=900) > 0.95
+    share_read_ahead(pace, ahead=300, alone=150)
+    assert share_read_ahead(pace, ahead=300, alone=150) < 0.05
 
 
-def test_a_slow_read_calls_the_threads_back_at_once_and_a_hiccup_is_soon_forgotten():
+def test_a_bad_first_trial_is_soon_repeated():
     pace = Pace()
-    share_read_ahead(pace, ahead=600, alone=400, steps=100)
+    share_read_ahead(pace, ahead=600, alone=5000, steps=2 * SPELL)
+    assert share_read_ahead(pace, ahead=600, alone=400) < 0.05
+
+
+def test_a_slow_read_calls_the_threads_back_at_once_and_for_one_spell():
+    pace = Pace()
+    share_read_ahead(pace, ahead=600, alone=400, steps=6 * SPELL)
     assert not pace.reads_ahead
     pace.note(0.05)
-    assert pace.reads_ahead
-    assert share_read_ahead(pace, ahead=600, alone=400, steps=320) <= 0.1
+    assert share_read_ahead(pace, ahead=600, alone=400, steps=SPELL) == 1
+    assert not pace.reads_ahead
