@@ -93,17 +93,25 @@ def map_ahead(
 ) -> Generator[Result, None, None]:
     """Yields `work(task)` in order, at most `threads + 1` tasks ahead of the consumer.
 
-    An exception arrives in its turn, with its own traceback. However the generator ends, its threads do. With a
-    `pace`, the consumer does the tasks itself for as long as that is quicker.
+    An exception, from `work` or from `tasks`, arrives in its turn, with its own traceback. However the generator ends,
+    its threads do. With a `pace`, the consumer does the tasks itself for as long as that is quicker.
     """
     if not threads:
         yield from map(work, tasks)
         return
 
     def read_ahead() -> None:
-        if pace is None or pace.reads_ahead:
-            ahead.extend(pool.submit(work, task) for task in islice(tasks, threads + 1 - len(ahead)))
+        if pace is not None and not pace.reads_ahead:
+            return
+        try:
+            for task in islice(tasks, threads + 1 - len(ahead)):
+                ahead.append(pool.submit(work, task))
+        except Exception as error:  # it waits behind the results before it
+            ahead.append(Future())
+            ahead[-1].set_exception(error)
 
+    # A thread is never in inference mode, and the kind of a result's tensors must not depend on the pace.
+    work_here = torch.inference_mode(False)(work) if torch.is_inference_mode_enabled() else work
     tasks = iter(tasks)
     pool = ThreadPoolExecutor(threads, NAME, _work_alone, (_openmp(),))  # it starts a thread only for a task
     ahead: deque[Future[Result]] = deque()
@@ -111,7 +119,7 @@ def map_ahead(
         asked = perf_counter()
         read_ahead()
         while ahead or (following := list(islice(tasks, 1))):
-            done = [ahead.popleft().result() if ahead else work(following.pop())]
+            done = [ahead.popleft().result() if ahead else work_here(following.pop())]
             read_ahead()
             yield done.pop()  # no reference stays here, so the consumer alone decides when it is freed
             if pace is not None:

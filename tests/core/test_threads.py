@@ -46,16 +46,18 @@ class Scripted(Pace):
         self.reads_ahead = next(self.decisions)
 
 
+@pytest.mark.parametrize("fails", ["the work", "making the task"])
 @given(st.lists(st.booleans(), min_size=1, max_size=12), st.integers(1, 3), st.integers(0, 20), st.integers(0, 25))
-def test_results_and_errors_keep_their_order_however_often_the_work_changes_hands(decisions, threads, count, bad):
-    def work(task):
+def test_results_and_errors_keep_their_order_whoever_does_the_work(fails, decisions, threads, count, bad):
+    def check(task):
         if task == bad:
             raise KeyError(task)
         return task
 
+    work, tasks = (check, range(count)) if fails == "the work" else (int, map(check, range(count)))
     results = []
     with pytest.raises(KeyError) if bad < count else nullcontext():
-        results.extend(map_ahead(work, range(count), threads, Scripted(decisions)))
+        results.extend(map_ahead(work, tasks, threads, Scripted(decisions)))
     assert results == list(range(min(count, bad)))
 
 

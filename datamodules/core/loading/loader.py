@@ -161,10 +161,12 @@ class Loader:
         return self._tasks_of(source.rows_per_read // (READ_AHEAD_DIVISOR if executor.reads_ahead else 1), position)
 
     def _outlines(self, position: Position, will_move: bool) -> Iterator[list[Part]]:
+        """The outlines of the steps, made many at a time and handed out for one call of `load` at a time."""
         source, size = self.maker.source, self.schedule.batch_size
         together = max(1, source.rows_per_load // size)
         for task in self._tasks_of(min(source.rows_per_read, MOST_OUTLINES * size), position):
-            outlines = list(self.maker.outlines(task, will_move))  # at once, since each copy empties the cache
+            with torch.inference_mode(False):  # or a hook on a reading thread could not change these tensors in place
+                outlines = list(self.maker.outlines(task, will_move))  # at once, before `load` empties the CPU's cache
             yield from (outlines[start : start + together] for start in range(0, len(outlines), together))
 
     def _tasks_of(self, rows: int, position: Position) -> Iterator[Task]:

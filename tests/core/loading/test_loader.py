@@ -120,3 +120,23 @@ def test_a_finish_on_demand_runs_on_one_of_the_callers_cores(arguments):
     finally:
         torch.set_num_threads(1)
     assert seen == {(threading.current_thread(), 1)}
+
+
+def test_a_hook_on_the_threads_may_work_in_place_during_a_validation(arguments):
+    def shift(batch, context):
+        batch["label"] += 1
+        return batch
+
+    module = datamodules.UGCDataModule(**arguments("ugc"), batch_size=2, transform=shift, transform_on="loader")
+    with torch.inference_mode():  # as under `Trainer.validate`
+        batches = list(module.val_dataloader())
+    assert len(batches) > 1
+    assert_same(batches, list(module.val_dataloader()))
+
+
+@pytest.mark.parametrize("reads_ahead", [False, True])
+def test_batches_that_were_loaded_in_inference_mode_can_be_trained_on_whoever_loaded_them(arguments, reads_ahead):
+    module = datamodules.UGCDataModule(**arguments("ugc"), batch_size=2, num_workers=2)
+    module._paces["val"] = Scripted([reads_ahead])
+    with torch.inference_mode():
+        assert {value.is_inference() for batch in module.val_dataloader() for value in batch.values()} == {False}
