@@ -52,7 +52,7 @@ def empty_array(shape: Sequence[int], dtype: DTypeLike, room: int = 0) -> np.nda
     if size < SMALLEST_POOLED:
         return np.empty(shape, dtype)
     if _pinned.get():
-        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy().view(dtype).reshape(shape)
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().view(dtype).reshape(shape)
     capacity = 1 << (max(size, room) - 1).bit_length()
     if (idle := _idle.get(capacity)) is None:
         idle = _idle[capacity] = deque(maxlen=min(MOST_IDLE, max(FEWEST_IDLE, IDLE_BYTES_PER_SIZE // capacity)))
@@ -92,4 +92,6 @@ def _numpy_type(dtype: torch.dtype) -> np.dtype:
 
 def release() -> None:
     """Gives the idle blocks back to the system."""
+    for idle in list(_idle.values()):
+        idle.clear()  # a block that is still in use refers to this, and would keep them all
     _idle.clear()

@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -55,6 +56,23 @@ def test_six_numbers_give_back_the_rotation_even_when_stretched_and_sheared(vect
 def test_outputs_that_ask_for_the_same_room_take_turns_on_one_block():
     buffers.release()
     assert len({buffers.empty_array((n << 17,), np.uint8, room=1 << 21).ctypes.data for n in (1, 9, 3, 16)}) == 1
+
+
+def test_idle_blocks_are_released_although_another_of_their_size_is_still_in_use():
+    held, dropped = (buffers.empty_array((1 << 17,), np.uint8) for _ in range(2))
+    memory = weakref.ref(dropped.base.base.obj.base)
+    del dropped
+    assert memory() is not None
+    buffers.release()
+    assert memory() is None
+    del held
+
+
+def test_pinned_outputs_are_on_the_host_whatever_the_default_device(monkeypatch):
+    empty = torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *size, pin_memory, **options: empty(*size, **options))  # it needs CUDA
+    with META, buffers.pinned():
+        assert buffers.empty_array((2, 1 << 17), np.float32).shape == (2, 1 << 17)
 
 
 def test_a_block_is_reused_only_after_its_last_view_has_died():
