@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -43,7 +44,7 @@ class SideBySide:
         self._table: np.ndarray | None = None
         forms = {(file.offset, file.array.dtype, file.array.flags.c_contiguous) for file in files}
         if IS_POSIX and forms == {(header, self.dtype, True)}:
-            content = _map_files(files, (self.starts * row_bytes).tolist(), header + (self.zeros + 1) * row_bytes)
+            content = _map_files(files, (places * row_bytes).tolist(), header + (self.zeros + 1) * row_bytes)
             self._table = content[header:].view(self.dtype).reshape(-1, *row_shape)
             # Torch shares out whole rows among its threads only if they are of few values, so those are made wide.
             self._word = np.dtype(f"i{math.gcd(row_bytes, header, 8)}")
@@ -71,12 +72,16 @@ class SideBySide:
             out[chosen] = 0 if number < 0 else self._arrays[number][places[chosen] - self.starts[number]]
 
 
-def _map_files(files: Sequence[Mapped], starts: list[int], size: int) -> np.ndarray:
-    """`size` zero bytes with each file mapped over them at its start. Freeing the array unmaps them all."""
+def _map_files(files: Sequence[Mapped], edges: list[int], size: int) -> np.ndarray:
+    """`size` zero bytes with each file mapped over them, from one edge to the next. Freeing the array unmaps them all.
+
+    A mapping also covers the gap after its file, which must never be read. Left as it was, each gap would count against
+    the system's limit on mappings.
+    """
     reserved = np.frombuffer(mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
     content = reserved[-reserved.ctypes.data % HUGE_PAGE :][:size]  # so that huge pages can map the first file
-    for mapped, start in zip(files, starts, strict=True):
-        address, length = content.ctypes.data + start, mapped.offset + mapped.array.nbytes
+    for mapped, (start, stop) in zip(files, pairwise(edges), strict=True):
+        address, length = content.ctypes.data + start, stop - start
         with reading(mapped.file, "one of many mapped files"), mapped.file.open("rb") as stream:
             if libc().mmap(address, length, mmap.PROT_READ, mmap.MAP_SHARED | MAP_FIXED, stream.fileno(), 0) != address:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from datamodules.core.storage.mapped import map_npy
+from datamodules.core.storage.mapped import Mapped, map_npy
 from datamodules.core.storage.side_by_side import SHARED_COPY_BYTES, SideBySide
 
 FORMS = {
@@ -33,3 +36,22 @@ def test_rows_and_padding_come_from_any_files_in_one_call(tmp_path_factory, coun
     expected = np.concatenate([*parts, np.zeros((1, 2, width), np.float32)])
     chosen = rng.integers(len(places), size=SHARED_COPY_BYTES // expected[0].nbytes + 1 if many else 50)
     np.testing.assert_array_equal(table.take(places[chosen]), expected[chosen], strict=True)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_each_file_takes_one_more_mapping_until_the_table_is_freed(tmp_path):
+    """A process may have only so many, and a gap between two files would count as one."""
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().splitlines()
+
+    files = []
+    for number in range(20):
+        (file := tmp_path / str(number)).write_bytes(bytes(72))
+        files.append(Mapped(file, np.uint8, (1, 72)))
+    before = len(mappings())
+    table = SideBySide(files, (72,))
+    assert len(mappings()) - before < 30
+    assert sum(str(tmp_path) in line for line in mappings()) == 40
+    del table
+    assert sum(str(tmp_path) in line for line in mappings()) == 20
