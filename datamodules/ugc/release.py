@@ -88,8 +88,10 @@ def _features(file: Path, width: int, sizes: tuple[int, ...]) -> Mapped:
 
 def _offsets(file: Path, count: int | None, features: Mapped) -> np.ndarray:
     offsets, total = _whole_numbers(str(file), load_npy(file)), len(features.array)
-    if not len(offsets) or (count is not None and len(offsets) != count + 1):
-        raise DataError(f"{file}: has {len(offsets):,} offsets, and needs one more than there are entries ({count}).")
+    if not len(offsets):
+        raise DataError(f"{file}: is empty, and needs at least the offset 0.")
+    if count is not None and len(offsets) != count + 1:
+        raise DataError(f"{file}: has {len(offsets):,} offsets, and needs one more than there are events ({count:,}).")
     if offsets[0] != 0 or offsets[-1] != total:
         raise DataError(
             f"{file}: runs from {offsets[0]:,} to {offsets[-1]:,}, but {features.file.name} has rows 0 to {total:,}."

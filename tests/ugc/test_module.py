@@ -157,6 +157,7 @@ def cut(name):
             "region_event_offsets.npy: event 1 starts in the middle",
         ),
         (change("region_image_offsets.npy", put(1, 80)), "region_image_offsets.npy: image 0 has 80"),
+        (change("region_image_offsets.npy", lambda x: x[:0]), "region_image_offsets.npy: is empty"),
         (cut("features/A_val/regions.npy"), "regions.npy: .*cut short"),
         (cut("splits/A_val/events.npz"), "events.npz: .*cut short"),
         (lambda root: (root / "features/A_val/text.npy").unlink(), "text.npy: is missing"),
@@ -204,6 +205,16 @@ def test_features_that_are_rewritten_after_setup_are_refused(root):
     os.utime(root / "features/A_val/text.npy", ns=(0, 0))
     with pytest.raises(DataError, match=r"A_val/text\.npy: changed"):
         next(iter(module.val_dataloader()))
+
+
+def test_features_that_are_cut_during_a_pass_give_an_error_and_not_a_crash(root):
+    module = UGCDataModule(root, "all", batch_size=1, num_workers=0)
+    module.source.rows_per_load = 1
+    batches = iter(module.train_dataloader())
+    next(batches)
+    os.truncate(root / "features/A_train/text.npy", 0)
+    with pytest.raises(DataError, match=r"A_train/text\.npy: changed size"):
+        list(batches)
 
 
 def test_a_batch_travels_packed_and_is_padded_on_arrival(sample):
