@@ -20,6 +20,7 @@ from numpy.typing import DTypeLike
 SMALLEST_POOLED = 1 << 17
 IDLE_BYTES_PER_SIZE = 1 << 30
 FEWEST_IDLE, MOST_IDLE = 8, 64  # blocks of one size; a pass uses a few more than it has threads, for each camera
+MOST_ROOM_PER_BYTE = 16  # an output that is kept holds its whole block
 ALIGNMENT = 64
 POOLED_TYPES = {torch.float32, torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool}
 
@@ -44,7 +45,7 @@ def empty_array(shape: Sequence[int], dtype: DTypeLike, room: int = 0) -> np.nda
     """Like `np.empty`, on reused memory.
 
     Outputs of varying size take turns on the same blocks, which are still in the processor's cache, if they all ask
-    for the same `room`, in bytes. What they do not write to takes no memory.
+    for the same `room`, in bytes. One that is far smaller than that gets a block of its own size.
     """
     dtype = np.dtype(dtype)
     count = int(math.prod(shape))
@@ -53,7 +54,8 @@ def empty_array(shape: Sequence[int], dtype: DTypeLike, room: int = 0) -> np.nda
         return np.empty(shape, dtype)
     if _pinned.get():
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy().view(dtype).reshape(shape)
-    capacity = 1 << (max(size, room) - 1).bit_length()
+    wanted = room if size < room <= size * MOST_ROOM_PER_BYTE else size
+    capacity = 1 << (wanted - 1).bit_length()
     if (idle := _idle.get(capacity)) is None:
         idle = _idle[capacity] = deque(maxlen=min(MOST_IDLE, max(FEWEST_IDLE, IDLE_BYTES_PER_SIZE // capacity)))
     try:

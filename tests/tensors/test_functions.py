@@ -58,6 +58,10 @@ def test_outputs_that_ask_for_the_same_room_take_turns_on_one_block():
     assert len({buffers.empty_array((n << 17,), np.uint8, room=1 << 21).ctypes.data for n in (1, 9, 3, 16)}) == 1
 
 
+def test_a_small_output_does_not_hold_a_huge_block():
+    assert buffers.empty_array((1 << 17,), np.uint8, room=1 << 25).base.base.nbytes < 1 << 18
+
+
 def test_idle_blocks_are_released_although_another_of_their_size_is_still_in_use():
     held, dropped = (buffers.empty_array((1 << 17,), np.uint8) for _ in range(2))
     memory = weakref.ref(dropped.base.base.obj.base)
