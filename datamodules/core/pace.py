@@ -5,18 +5,18 @@ from statistics import fmean
 
 SHORT_SECONDS = 0.0015  # a loop whose steps take longer on average always has its tasks read ahead
 STALL_SECONDS = 0.02  # one step this long calls the threads back at once
-SPELL = 32  # steps between two decisions; in the first half, a change of way is still under way
+SPELL = 32  # steps between two decisions; the first half is not counted, since it still shows the last decision
 MOST_SPELLS_BETWEEN_TRIALS = 128
-MOST_RISE = 1.1  # of a way's cost in one spell, so that a hiccup decides nothing
-LEAST_GAIN = 1.1  # from threads, whose timings vary more
+MOST_RISE = 1.1  # a cost grows by at most this factor in one spell, so that a hiccup decides nothing
+LEAST_GAIN = 1.1  # threads must be quicker by this factor, since their timings vary more
 
 
 class Pace:
-    """Threads read ahead, unless the loop is very quick.
+    """Decides from the times of a loop's steps whether threads read ahead. They do, unless the loop is very quick.
 
-    A hand-over is then a good part of a step, and results that wait leave the processor's cache. Whether that
-    outweighs the threads depends on the machine and the work. So both ways are timed and the quicker is used. The
-    other gets a trial now and then, more often at first.
+    In such a loop, handing a task to a thread is a good part of a step, and results that wait leave the processor's
+    cache. Whether threads still pay depends on the machine and the work. So both ways are timed, a spell of steps at a
+    time, and the quicker is used. The other gets a trial now and then, more often at first.
     """
 
     def __init__(self) -> None:

@@ -10,6 +10,7 @@ from datamodules.core.context import Context
 
 Batch = dict[str, Any]
 Part = tuple[Batch, Context]
+"""A batch at any stage of its making, with its context."""
 Hook = Callable[[Batch, Context], Batch]
 
 
@@ -55,14 +56,16 @@ class Source:
     A group then counts as part of its split even if `select` loads none of its own rows.
     """
     rows_per_read = 0
-    """How many rows to `read` and `prepare` in one call, before cutting them into batches. 0 means one batch.
+    """The most rows to `read` in one call, before cutting them into batches. 0 means one batch.
 
     This spreads the fixed cost of a call over several batches. It needs lists, or arrays with one entry a row.
+    `prepare` and `finish` may be given those rows together too, so a row's values must not depend on its neighbours.
     """
     finish_on_demand: tuple[str, ...] = ()
-    """The keys that `finish` needs, if it should run only when its batch is asked for, while one thread reads ahead.
+    """The keys that `finish` needs. If any are named, threads only read and prepare, and the training loop finishes.
 
     This suits a `finish` that is fast but makes a large output, which would leave the processor's cache as it waited.
+    It may be given these keys alone. The batch is then what it returns, and the keys that it was not given.
     """
     rows_per_finish = 0
     """How many rows such a `finish` is given in one call, though never less than a batch."""
@@ -73,7 +76,7 @@ class Source:
     as tensors, with `index` first. Once loaded they must need no `finish`, unless `context.will_move`.
     """
     rows_per_load = 0
-    """If the source defines `load`: how many rows to give it in one call, though never less than a batch."""
+    """How many rows to give `load` in one call, though never less than a batch. 0 means that it is never called."""
     cheap_reads = False
     """Whether a read costs less than handing it to a thread, so that none is started by default."""
 
@@ -85,10 +88,11 @@ class Source:
         raise NotImplementedError
 
     def load(self, outlines: list[Part]) -> list[Batch]:
-        """A second part of the collator, which adds the bulky values, such as pictures, to consecutive batches.
+        """Adds the bulky values, such as pictures, to the outlines of consecutive batches, and returns those batches.
 
-        With it, `read` is quick arithmetic, which the caller does for `rows_per_read` rows at once. Threads only load
-        and finish, and so seldom wait for their turn in the interpreter.
+        An outline is a batch as `read` or `read_steps` gives it. A source that sets `rows_per_load` keeps those to
+        quick arithmetic, which the training loop's own thread does for many batches at once. The reading threads then
+        only load and finish, and so seldom wait for the interpreter's lock.
         """
         raise NotImplementedError
 
@@ -146,7 +150,7 @@ class Source:
 
 
 def with_first(batch: Batch, values: Batch) -> Batch:
-    """`batch` with `values` added after its `index`, where a reader looks for the main ones."""
+    """`batch` with `values` added after its `index`, so that the main keys come first when it is printed."""
     return {"index": batch["index"], **values, **batch} if "index" in batch else values | batch
 
 

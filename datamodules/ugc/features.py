@@ -12,14 +12,21 @@ from datamodules.core.source import expand_runs, offsets_of, slices_of
 from datamodules.core.storage.mapped import Mapped
 from datamodules.core.storage.side_by_side import SideBySide
 
-ROOM_IN_ROWS = 128  # of mean size; enough for nearly every output that is small enough to stay in the cache
+ROOM_IN_ROWS = 128  # outputs take turns on blocks that hold so many average rows, and so stay in the CPU's cache
 
 
 class Items(NamedTuple):
-    """The items that a batch needs, before they are copied. Its neighbours share `places` and `files`."""
+    """The items that a batch needs, before they are copied.
+
+    Attributes:
+        places: Where in the table the items of consecutive batches lie, end to end. Those batches share this array.
+        files: The files that they lie in.
+        start: Where this batch's part of `places` starts.
+        stop: Where it stops.
+        shape: The shape of the batch's tensor.
+    """
 
     places: np.ndarray
-    """Where in the table the items of consecutive batches lie, end to end."""
     files: list[Mapped]
     start: int
     stop: int
@@ -75,7 +82,7 @@ class RaggedFeature:
             yield items, torch.from_numpy(mask.copy())
 
     def load(self, batches: list[Items]) -> list[Tensor]:
-        """Copies the items of consecutive batches."""
+        """Copies the items of consecutive batches, which one call of `packed` or `padded` gave."""
         places, files, first, _, _ = batches[0]
         for file in files:
             file.check_size()

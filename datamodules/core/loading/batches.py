@@ -35,7 +35,7 @@ class BatchMaker:
     seed: int
 
     def outlines(self, task: Task, will_move: bool) -> Iterator[Part]:
-        """Each step of a task as tensors, but for what the source's `load` adds."""
+        """The compact batch of each step of a task, as tensors, without what the source's `load` will add."""
         if self.source.read_steps is not None:
             context = self._context(task, will_move)
             return zip(self.source.read_steps(context, task.sizes), _narrow(context, task.sizes), strict=True)
@@ -43,9 +43,9 @@ class BatchMaker:
         return chain.from_iterable(_cut(self._read(context), context, sizes) for context, sizes in reads)
 
     def complete(self, outlines: list[Part], finish: bool) -> Iterator[Part]:
-        """Outlines as compact batches, or with `finish` as the built-in hook gives them."""
+        """Loads outlines into compact batches. With `finish`, the built-in hook then runs on each."""
         parts = zip(self.source.load(outlines), [context for _, context in outlines], strict=True)
-        if not finish or self.source.read_steps is not None:
+        if not finish or self.source.read_steps is not None:  # the batches of `read_steps` need no finish on the CPU
             return parts
         return ((self.finish(batch, context), context) for batch, context in parts)
 
@@ -83,6 +83,7 @@ class BatchMaker:
         columns, contexts = _columns(others, steps.sizes), _narrow(steps.context, steps.sizes)
         for portion, sizes in zip(_cut(needed, steps.context, list(map(sum, portions))), portions, strict=True):
             batches = _batches(with_first(columns, _columns(finish(*portion), sizes)))
+            # `columns` and `contexts` run on through all the portions, and each portion takes only its own steps.
             yield from zip(islice(batches, len(sizes)), contexts, strict=False)
 
     def finish(self, batch: Batch, context: Context) -> Batch:
@@ -148,6 +149,7 @@ def _narrow(context: Context, sizes: list[int]) -> Iterator[Context]:
 
 
 def _cut(batch: Batch, context: Context, sizes: list[int]) -> Iterator[Part]:
+    """Cuts rows that were read together into batches of these sizes."""
     if len(sizes) == 1:
         return iter([(batch, context)])
     return zip(_batches(_columns(batch, sizes)), _narrow(context, sizes), strict=True)

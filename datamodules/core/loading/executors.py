@@ -22,7 +22,7 @@ class Executor:
     """Whether the work can make its outputs in the caller's pinned memory."""
 
     def run(self, work: Work, tasks: Iterable[Any]) -> Generator[Any, None, None]:
-        """Yields each item of `work(task)` for each task. An exception arrives in its turn."""
+        """Yields each item of `work(task)` for each task. An exception arrives after the earlier tasks' items."""
         raise NotImplementedError
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from datamodules.core.source import Part
 from datamodules.tensors.devices import CPU
 
 READ_AHEAD_DIVISOR = 4  # a thread holds all the batches of its task at once, so its tasks are smaller
-MOST_OUTLINES = 64  # more would delay the first batch, and gain nothing
+MOST_OUTLINES = 64  # batches outlined at once (see `Source.load`); more would only delay the first
 CHEAP_STEPS_PER_TASK = 16  # so many cheap reads are worth a message to another process
 
 

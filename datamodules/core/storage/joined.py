@@ -24,6 +24,7 @@ class JoinedRows:
         self._gaps_before = self._table.starts - (self._ends - counts)
 
         # A search for each row's file would cost more than reading the row, so most are looked up by their block.
+        # A block of rows that spans two files has -1.
         self._block_bits = (int(self._ends[-1]) // (BLOCKS_PER_FILE * len(files))).bit_length()
         starts = np.arange(0, self._ends[-1], 1 << self._block_bits)
         last_rows = np.append(starts[1:], self._ends[-1]) - 1

@@ -46,7 +46,7 @@ class SideBySide:
         if IS_POSIX and forms == {(header, self.dtype, True)}:
             content = _map_files(files, (places * row_bytes).tolist(), header + (self.zeros + 1) * row_bytes)
             self._table = content[header:].view(self.dtype).reshape(-1, *row_shape)
-            # Torch shares out whole rows among its threads only if they are of few values, so those are made wide.
+            # Torch shares out rows among its threads only if a row has few values, so it is given wide integers.
             self._word = np.dtype(f"i{math.gcd(row_bytes, header, 8)}")
             self._words = read_only_tensor(content[header:].reshape(-1, row_bytes).view(self._word))
 
