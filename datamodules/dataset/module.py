@@ -21,7 +21,7 @@ from datamodules.core.storage.digests import digest
 from datamodules.core.storage.paths import Input
 from datamodules.dataset.parts import Part, as_list, as_part
 from datamodules.dataset.probes import outline
-from datamodules.dataset.source import Collate, DatasetSource, Items, ItemTransform
+from datamodules.dataset.source import Collate, DatasetSource, Items, ItemTransform, Settings
 
 OTHER_NAMES = {"validation": "val", "valid": "val", "dev": "val"}
 
@@ -36,6 +36,14 @@ class DatasetDataModule(DataModule[DatasetSource]):
     """
 
     unsaved = ("dataset", "groups", "strata", "collate_fn", "train_transform", "eval_transform", "path")
+    changeable = (
+        *DataModule.changeable,
+        "collate_fn",
+        "train_transform",
+        "eval_transform",
+        "as_dict",
+        "multiprocessing_context",
+    )
 
     def __init__(
         self,
@@ -81,6 +89,7 @@ class DatasetDataModule(DataModule[DatasetSource]):
                 raise ValueError(f"{name} must be a function, not {getattr(self, name)!r}.")
         self.as_dict, self.multiprocessing_context = flag("as_dict", as_dict), multiprocessing_context
         self._workers: dict[str, Processes] = {}
+        self._source: DatasetSource | None = None
 
     def _per_row(self, name: str, values: Any) -> Any:
         """`groups` or `strata` with one value for each row of all parts together."""
@@ -107,8 +116,19 @@ class DatasetDataModule(DataModule[DatasetSource]):
         return [Input(Path(f"dataset[{split!r}]"), split) for split in self._given]
 
     def open(self, inputs: list[Input]) -> DatasetSource:
-        transforms = self.train_transform, self.eval_transform
-        return DatasetSource(self._parts, self._groups, self.collate_fn, transforms, self.as_dict)
+        return DatasetSource(self._parts, self._groups, self._settings())
+
+    def _settings(self) -> Settings:
+        return Settings(self.collate_fn, self.train_transform, self.eval_transform, self.as_dict)
+
+    @property
+    def source(self) -> DatasetSource:
+        """The opened data, with the collator and the transforms as they are now."""
+        if self._source is None:
+            self._source = super().source
+        if self._source.settings != self._settings():
+            self._source = self._source.with_settings(self._settings())
+        return self._source
 
     def build_loader(self, split: str, batch_size: int, place: Placement) -> Loader:
         self.source.probe(split, self.assignment.rows(split))
@@ -118,8 +138,9 @@ class DatasetDataModule(DataModule[DatasetSource]):
         """Processes, because a dataset that is written in Python holds the interpreter's lock."""
         if not self.num_workers:
             return Inline()
-        if split not in self._workers or self._workers[split].count != self.num_workers:
-            self._workers[split] = Processes(self.num_workers, self.multiprocessing_context)
+        workers, wanted = self._workers.get(split), (self.num_workers, self.multiprocessing_context)
+        if workers is None or (workers.count, workers.start_method) != wanted:
+            self._workers[split] = Processes(*wanted)
         self._workers[split].keep_alive = place.keep_workers
         return self._workers[split]
 
@@ -130,6 +151,9 @@ class DatasetDataModule(DataModule[DatasetSource]):
         """A split as a map-style `Dataset`. With `as_dict=False`, it gives your own items, transformed."""
         rows = super().dataset(split)
         return rows if self.as_dict else Items(partial(self._dataset_contents, split))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_source": None}
 
 
 def _given_splits(dataset: Any) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """A user's dataset as a source, with the global generators seeded for each item."""
 
+import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import default_collate
@@ -26,29 +27,41 @@ BY_ROW = "row"
 EVALUATION_READS = 4  # a flip gives the same result for half of all pairs of reads
 
 
+class Settings(NamedTuple):
+    """How items become a batch."""
+
+    collate: Collate
+    train_transform: ItemTransform | None
+    eval_transform: ItemTransform | None
+    as_dict: bool
+
+
 class DatasetSource(Source):
     """The rows of one dataset, or of the given splits one after another."""
 
-    def __init__(
-        self,
-        parts: Sequence[Part],
-        groups: Any,
-        collate: Collate,
-        transforms: tuple[ItemTransform | None, ItemTransform | None],
-        as_dict: bool,
-    ) -> None:
-        self.parts, self.collate, self.as_dict = parts, collate, as_dict
-        self.train_transform, self.eval_transform = transforms
+    def __init__(self, parts: Sequence[Part], groups: Any, settings: Settings) -> None:
+        self.parts = parts
+        self._adopt(settings)
         self._starts = offsets_of([len(part) for part in parts])
         self.origins = np.repeat(np.arange(len(parts)), np.diff(self._starts)) if len(parts) > 1 else None
         self._datasets: dict[int, int] = {}
         self.groups = np.concatenate([part.row_keys(self._datasets) for part in parts]) if groups is None else groups
         self.group_name = BY_ROW if groups is None else Source.group_name
-        self.cheap_reads = collate is default_collate and transforms == (None, None)
-        self.cheap_reads &= all(part.reads_whole_batches for part in parts)
         self._random_parts: set[int] = set()
         self._probed: set[str] = set()
         self._warned = False
+
+    def _adopt(self, settings: Settings) -> None:
+        self.settings = settings
+        self.collate, self.train_transform, self.eval_transform, self.as_dict = settings
+        plain = self.collate is default_collate and self.train_transform is None and self.eval_transform is None
+        self.cheap_reads = plain and all(part.reads_whole_batches for part in self.parts)
+
+    def with_settings(self, settings: Settings) -> "DatasetSource":
+        """The same rows with other settings. Workers restart for a new source, and a pass under way keeps its own."""
+        source = copy.copy(self)
+        source._adopt(settings)
+        return source
 
     def shares_keys_with(self, other: Source) -> bool:
         if self.group_name != BY_ROW or not isinstance(other, DatasetSource):

@@ -34,6 +34,7 @@ class MixedDataModule(BaseDataModule):
 
     seed = 0
     """The pattern of turns is fixed. Each member shuffles by its own seed."""
+    changeable = ("members", "weights", "steps_per_epoch")
 
     def __init__(
         self,

@@ -275,3 +275,39 @@ def test_data_that_is_too_small_to_split_is_good_for_predicting_alone():
     assert rows_of(module.predict_dataloader()) == [0, 1]
     with pytest.raises(DataError):
         list(module.train_dataloader())
+
+
+def negated(item):
+    return -item
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"train_transform": negated},
+        {"eval_transform": negated},
+        {"collate_fn": sum},
+        {"as_dict": False},
+        {"sample_weights": [row % 2 for row in range(40)]},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_argument_that_is_set_after_set_up_holds_from_the_next_pass(change):
+    def batches(module):
+        module.train_dataloader().set_epoch(0)
+        return [*module.train_dataloader(), *module.val_dataloader()]
+
+    module = DatasetDataModule(torch.arange(40.0))
+    before = batches(module)
+    setattr(module, *next(iter(change.items())))
+    assert_same(after := batches(module), batches(DatasetDataModule(torch.arange(40.0), **change)))
+    assert str(after) != str(before)
+
+
+def test_workers_that_are_running_get_a_new_transform():
+    module = DatasetDataModule(torch.arange(40.0), num_workers=1)
+    (before,) = module.val_dataloader()
+    module.eval_transform = negated
+    (after,) = module.val_dataloader()
+    module.teardown()
+    assert torch.equal(after["input"], -before["input"])

@@ -1,6 +1,6 @@
 """What every DataModule does for Lightning, whether it has one source or mixes several."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 from lightning.pytorch import LightningDataModule, Trainer
@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from datamodules.core.errors import DataError, log
 from datamodules.core.lightning import ranks
 from datamodules.core.lightning.handback import Handback
+from datamodules.core.lightning.hparams import built_in_arguments, plain
 from datamodules.core.lightning.internals import calls
 from datamodules.core.lightning.internals.checkpoints import read_checkpoint
 from datamodules.core.lightning.loaders import Passes
@@ -38,12 +39,23 @@ class BaseDataModule(LightningDataModule):
 
     state_format = FORMAT
     seed: int
+    changeable: Sequence[str] = ()
+    """The built-in arguments that may be set as attributes after set-up."""
 
     def __init__(self) -> None:
         super().__init__()
         self._passes, self._handback = Passes(), Handback()
         self._handed_back: int | None = None
         self._ranks_agree = self._loaded_state = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses a new value for an argument that set-up has used, since it would have no effect."""
+        kind: type = type(self)
+        fixed = name in built_in_arguments(kind) and name not in self.changeable
+        used = fixed and getattr(self, "is_set_up", False)  # which a constructor cannot tell yet
+        if used and (name not in vars(self) or plain(value) != plain(vars(self)[name])):
+            raise AttributeError(f"This {kind.__name__} is set up, so {name} cannot change. Pass {name}= to a new one.")
+        super().__setattr__(name, value)
 
     # What a subclass defines
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 from datamodules.core.context import Context
@@ -27,6 +27,14 @@ def constructor_arguments(module: object) -> dict[str, Any]:
                 arguments |= values.get(others or "", {})
         frame = frame.f_back
     return arguments
+
+
+@cache
+def built_in_arguments(kind: type) -> frozenset[str]:
+    """The names that this library's constructors of `kind` take. Those that a user's subclass adds are left out."""
+    ours = [parent for parent in kind.__mro__ if parent.__module__.startswith("datamodules.")]
+    parameters = [each for parent in ours for each in inspect.signature(parent).parameters.values()]
+    return frozenset(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
 
 
 def one_value_a_row(name: str, values: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
@@ -84,6 +84,16 @@ class DataModule(BaseDataModule, Generic[SourceType]):
     """The files that `find` looks for in a folder."""
     unsaved: Sequence[str] = ()
     """Constructor arguments that are data, and so stay out of checkpoints."""
+    changeable: Sequence[str] = (
+        "batch_size",
+        "eval_batch_size",
+        "seed",
+        "sample_weights",
+        "num_workers",
+        "drop_last",
+        "transform",
+        "transform_on",
+    )
 
     def __init__(
         self,
@@ -144,7 +154,7 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         self.rules = SplitRules(fractions, split_seed, folds, fold, on_overlap, split_method)
         self.split_file = None if split_file is None else SplitFile(Path(absolute(split_file, "split_file")))
         self.strata = one_value_a_row("strata", strata)
-        self.sample_weights = check_weights(one_value_a_row("sample_weights", sample_weights))
+        self._sample_weights = check_weights(one_value_a_row("sample_weights", sample_weights))
         self.num_workers = None if num_workers is None else whole("num_workers", num_workers, 0)
         self.drop_last = flag("drop_last", drop_last)
         self.transform: Hook | None = NamedHook(transform) if isinstance(transform, str) else transform
@@ -268,13 +278,26 @@ class DataModule(BaseDataModule, Generic[SourceType]):
             return self._fit(split_index(index, self.rules, remembered, self.split_file, allow_empty=True), error)
 
     def _fit(self, split: Split, too_few_groups: TooFewGroups | None) -> SplitData:
-        rows, weights = split.rows("train"), None
-        fitted = split.source.fit(rows, self._stored["fitted"] if self._stored else None)
-        if isinstance(self.sample_weights, str):
-            weights = balanced_weights(self.data_name, split.strata_of(rows))
-        elif self.sample_weights is not None:
-            weights = given_weights(self.data_name, self.sample_weights, split.index.row_count, rows)
-        return SplitData(split, fitted, weights, too_few_groups)
+        fitted = split.source.fit(split.rows("train"), self._stored["fitted"] if self._stored else None)
+        return SplitData(split, fitted, self._training_weights(split, self.sample_weights), too_few_groups)
+
+    def _training_weights(self, split: Split, weights: np.ndarray | str | None) -> np.ndarray | None:
+        rows = split.rows("train")
+        if isinstance(weights, str):
+            return balanced_weights(self.data_name, split.strata_of(rows))
+        return None if weights is None else given_weights(self.data_name, weights, split.index.row_count, rows)
+
+    @property
+    def sample_weights(self) -> Any:
+        """What training draws rows in proportion to. A new value holds from the next pass."""
+        return self._sample_weights
+
+    @sample_weights.setter
+    def sample_weights(self, weights: SampleWeights | None) -> None:
+        checked = check_weights(weights)
+        if self._data is not None:
+            self._data = replace(self._data, weights=self._training_weights(self._data.split, checked))
+        self._sample_weights = checked
 
     def leave_out(self, split: str, identities: np.ndarray) -> None:
         """Drops some groups from a split, until the data is split again.

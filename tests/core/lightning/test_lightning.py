@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from datamodules import DataError
+from datamodules import DataError, Drop7DataModule
 from datamodules.testing import Probe, assert_same, quiet_trainer
 from datamodules.testing.contract import add_noise
 from tests.core.numbers import Numbers, sides, write
@@ -282,3 +282,18 @@ def test_weights_that_are_too_many_to_store_are_asked_for_again(tmp_path):
     with pytest.raises(ValueError, match="Pass sample_weights= again"):
         Numbers.load_from_checkpoint(checkpoint)
     assert len(Numbers.load_from_checkpoint(checkpoint, sample_weights=weights).train_dataloader()) > 200
+
+
+@pytest.mark.parametrize(("name", "value"), [("fold", 1), ("path", ["other"]), ("strata", [0, 1]), ("mirror", False)])
+def test_an_argument_that_set_up_has_used_cannot_be_changed(sample, name, value):
+    module = Drop7DataModule(sample("drop7"), mirror=True)
+    module.setup()
+    with pytest.raises(AttributeError, match=f"is set up, so {name} cannot change"):
+        setattr(module, name, value)
+
+
+def test_a_subclass_may_set_its_own_arguments_and_repeat_a_value_after_set_up(make):
+    module = make()
+    module.setup()
+    module.bucket, module.path = True, list(module.path)
+    assert module.bucket
