@@ -18,6 +18,8 @@ from train.terminal import show
 class PredictionWriter(BasePredictionWriter):
     """Writes a line for each row, which starts with its `index` and `split`, and in a mix with its `source`.
 
+    The split of a group that the checkpoint does not know is `new`.
+
     A step may return a list of dicts that each have an `index`. With `any_output`, it may also return a tensor, an
     array or a list with one entry a row, or a dict of those.
     """
@@ -53,7 +55,7 @@ class PredictionWriter(BasePredictionWriter):
             name, data = list(data.members.items())[dataloader_idx]
             source = {"source": name}
         numbers = [int(row["index"]) for row in rows]
-        splits = data.splits_of(numbers) if isinstance(data, DataModule) else None
+        splits = data.assignment.splits_in_training(numbers) if isinstance(data, DataModule) else None
         for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
             ours = {**source, "index": number, **({} if splits is None else {"split": splits[place]})}
             self._lines.append((dataloader_idx, number, json.dumps(_joined(ours, row), default=_plain)))

@@ -49,7 +49,7 @@ def predictions(name):
     return [json.loads(line) for line in Path(f"runs/{name}/version_1/predictions.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("count", [60, 2])
+@pytest.mark.parametrize("count", [90, 2])
 def test_a_dataset_and_a_plain_model_run_from_yaml(capsys, count):
     data = named("datamodules.DatasetDataModule", dataset=named(f"{__name__}.Visits"), groups="patient", as_dict=False)
     Path("run.yaml").write_text(yaml.dump({"model": named(f"{__name__}.Classifier"), "data": data, "trainer": TRAINER}))
@@ -63,6 +63,7 @@ def test_a_dataset_and_a_plain_model_run_from_yaml(capsys, count):
     rows = predictions("dataset")
     assert [(row["index"], row["x"], len(row["scores"])) for row in rows] == [(row, row, 2) for row in range(count)]
     assert count == 2 or sum(row["split"] == "test" for row in rows) == report["splits"]["test"]["rows"]
+    assert [row["index"] for row in rows if row["split"] == "new"] == list(range(60, count))
 
 
 def test_a_mix_runs_from_yaml_with_a_reference_model(capsys, sample):

@@ -1,14 +1,12 @@
 """The split, as one pure function of the row index, the rules and the remembered sides."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from datamodules.core.errors import DataError
 from datamodules.core.index import RowIndex, identities_of
 from datamodules.core.sides import NOWHERE, PREDICT, SIDES, TEST, TRAIN, VAL
 from datamodules.core.splitting.fresh import Placement, folded, fresh_sides
-from datamodules.core.splitting.remembered import RememberedSplit
+from datamodules.core.splitting.remembered import RememberedSplit, remembered_sides
 from datamodules.core.splitting.rules import SplitRules
 from datamodules.core.splitting.split import Split
 
@@ -56,23 +54,6 @@ def _mismatch(stored: RememberedSplit, index: RowIndex) -> str:
     if stored.group_name != index.group_name:
         return f"lists groups by {stored.group_name}, and this run groups rows by {index.group_name}"
     return f"has keys such as {stored.keys[0].item()!r}, and this run of another type, such as {index.keys[0].item()!r}"
-
-
-def remembered_sides(index: RowIndex, stored: RememberedSplit) -> np.ndarray:
-    """The stored side of each group, under its present key, another name or a former key. `NOWHERE` for a new one.
-
-    Where these disagree, train stands over val, and val over test, so that nothing that was seen is scored.
-    """
-    if not len(stored.keys):
-        return np.full(len(index.keys), NOWHERE, np.uint8)
-    if index.identities is not index.keys:
-        identities = identities_of(index.source, stored.keys)
-        order = np.lexsort((stored.sides, identities))  # A search finds the first of equal identities.
-        stored = replace(stored, keys=identities[order], sides=stored.sides[order])
-    known = stored.sides_of(index.identities)
-    if index.former_keys is not None:
-        np.minimum.at(known, index.group_of_run, stored.sides_of(identities_of(index.source, index.former_keys)))
-    return known
 
 
 def _count_absent(index: RowIndex, stored: RememberedSplit, known: np.ndarray) -> int:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -74,3 +74,20 @@ class RememberedSplit:
         if keys.dtype == np.uint8:
             keys = np.array(json.loads(zlib.decompress(keys.tobytes())), str)
         return cls(state["grouped_by"], keys, state["sides"].cpu().numpy(), "the checkpoint")
+
+
+def remembered_sides(index: RowIndex, stored: RememberedSplit) -> np.ndarray:
+    """The stored side of each group, under its present key, another name or a former key. `NOWHERE` for a new one.
+
+    Where these disagree, train stands over val, and val over test, so that nothing that was seen is scored.
+    """
+    if not len(stored.keys):
+        return np.full(len(index.keys), NOWHERE, np.uint8)
+    if index.identities is not index.keys:
+        identities = identities_of(index.source, stored.keys)
+        order = np.lexsort((stored.sides, identities))  # A search finds the first of equal identities.
+        stored = replace(stored, keys=identities[order], sides=stored.sides[order])
+    known = stored.sides_of(index.identities)
+    if index.former_keys is not None:
+        np.minimum.at(known, index.group_of_run, stored.sides_of(identities_of(index.source, index.former_keys)))
+    return known

@@ -10,7 +10,7 @@ import xxhash
 from datamodules.core.index import RowIndex
 from datamodules.core.sides import NOWHERE, PREDICT, SIDES, SPLITS, TEST
 from datamodules.core.source import Source
-from datamodules.core.splitting.remembered import RememberedSplit
+from datamodules.core.splitting.remembered import RememberedSplit, remembered_sides
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +115,19 @@ class Split:
         if self.in_no_split is not None:
             sides = np.where(self.in_no_split[rows], NOWHERE, sides)
         return [names[side] for side in sides.tolist()]
+
+    def splits_in_training(self, rows: Any) -> list[str]:
+        """`splits_of`, but "new" for a group that the checkpoint does not know, unless its split was given."""
+        names = self.splits_of(rows)
+        if self.checkpoint is None or self.index.has_given_splits:
+            return names
+        new = self._new_runs[self.index.runs_of(np.asarray(rows, np.int64))]
+        return ["new" if is_new and name != "none" else name for name, is_new in zip(names, new, strict=True)]
+
+    @cached_property
+    def _new_runs(self) -> np.ndarray:
+        assert self.checkpoint is not None
+        return (remembered_sides(self.index, self.checkpoint) == NOWHERE)[self.index.group_of_run]
 
     def strata_of(self, rows: Any) -> np.ndarray | None:
         """The stratum of each of `rows` as a number from 0, or None if there are no strata."""

@@ -13,8 +13,7 @@ from filelock import FileLock
 
 from datamodules.core.errors import DataError, reading
 from datamodules.core.sides import NOWHERE, SIDES
-from datamodules.core.splitting.assignment import remembered_sides
-from datamodules.core.splitting.remembered import RememberedSplit
+from datamodules.core.splitting.remembered import RememberedSplit, remembered_sides
 from datamodules.core.splitting.split import Split
 
 FILE_VERSION = 1

@@ -174,3 +174,13 @@ def test_version_1_state_with_string_keys_opens():
         "val": ["a", "é"],
         "test": ["b", "d"],
     }
+
+
+def test_a_group_that_the_checkpoint_does_not_know_was_in_no_split_of_training():
+    trained, grown = DatasetDataModule(range(30)), DatasetDataModule(range(60))
+    given = DatasetDataModule({"test": range(3)}, groups=[70, 71, 72])
+    assert grown.assignment.splits_in_training(range(60)) == grown.splits_of(range(60))
+    grown.load_state_dict(trained.state_dict())
+    assert grown.assignment.splits_in_training(range(60)) == trained.splits_of(range(30)) + ["new"] * 30
+    given.load_state_dict(DatasetDataModule(range(30), groups=range(30)).state_dict())
+    assert given.assignment.splits_in_training(range(3)) == ["test"] * 3
