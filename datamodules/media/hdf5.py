@@ -1,5 +1,6 @@
 """HDF5 files: opening them, arrays whose declared size is checked first, and tracks of frames."""
 
+import io
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from numpy.typing import DTypeLike
 from datamodules.core.errors import DataError, reading
 from datamodules.core.storage.mapped import MAX_ARRAY_BYTES
 from datamodules.media.codecs import as_depth
-from datamodules.media.images import MAX_IMAGE_BYTES, EncodedImages
+from datamodules.media.images import MAX_IMAGE_BYTES, EncodedImages, image_header
 from datamodules.media.pixels import Size, checked_size, turn
 from datamodules.media.track import Track
 
@@ -96,8 +97,8 @@ def _orientation(flip_vertical: bool, flip_horizontal: bool) -> int:
     return [[1, 2], [4, 3]][flip_vertical][flip_horizontal]
 
 
-class Hdf5Frames(Track):
-    """Frames stored as an array: `(T, H, W, 3)` uint8, or depth as `(T, H, W)` or `(T, H, W, 1)`.
+class Hdf5Track(Track):
+    """Frames that are the rows of a dataset. A subclass defines `decode`.
 
     Args:
         file: The HDF5 file.
@@ -135,6 +136,13 @@ class Hdf5Frames(Track):
     def settings(self) -> Any:
         return [self.name, self.first, self.orientation, self.swap_red_blue]
 
+    def _rows(self, frames: Sequence[int]) -> Iterator[np.ndarray]:
+        return _read_rows(self.file, self.name, [self.first + frame for frame in frames])
+
+
+class Hdf5Frames(Hdf5Track):
+    """Frames stored as an array: `(T, H, W, 3)` uint8, or depth as `(T, H, W)` or `(T, H, W, 1)`."""
+
     @cached_property
     def _rows_a_chunk(self) -> int:
         with open_hdf5(self.file) as content:
@@ -145,7 +153,7 @@ class Hdf5Frames(Track):
         return range(max(start, 0), min(start + self._rows_a_chunk, self.count))
 
     def decode(self, frames: Sequence[int], size: Size) -> Iterator[np.ndarray]:
-        for picture in _read_rows(self.file, self.name, [self.first + frame for frame in frames]):
+        for picture in self._rows(frames):
             if self.channels == 1:
                 picture = as_depth(f"{self.file}: {self.name}", picture)
             elif self.swap_red_blue:
@@ -153,37 +161,14 @@ class Hdf5Frames(Track):
             yield turn(picture, self.orientation)
 
 
-class Hdf5Images(EncodedImages):
-    """One JPEG or PNG a row, of its own length or padded with zeros. The arguments are those of `Hdf5Frames`."""
-
-    def __init__(
-        self,
-        file: str | Path,
-        name: str,
-        count: int,
-        size: Size | None = None,
-        *,
-        first: int = 0,
-        dtype: DTypeLike = np.uint8,
-        flip_vertical: bool = False,
-        flip_horizontal: bool = False,
-        swap_red_blue: bool = False,
-    ) -> None:
-        self.file, self.name, self.first = os.fspath(file), name, first
-        self.orientation = _orientation(flip_vertical, flip_horizontal)
-        super().__init__(count, size, dtype=dtype, swap_red_blue=swap_red_blue)
-
-    def files(self) -> list[str]:
-        return [self.file]
-
-    def settings(self) -> Any:
-        return [self.name, self.first, self.orientation, self.swap_red_blue]
+class Hdf5Images(Hdf5Track, EncodedImages):
+    """One JPEG or PNG a row, of its own length or padded with zeros."""
 
     def where(self, frame: int) -> str:
         return f"{self.file}: {self.name}: frame {self.first + frame:,}"
 
     def encoded(self, frames: Sequence[int]) -> Iterator[bytes]:
-        return map(bytes, _read_rows(self.file, self.name, [self.first + frame for frame in frames]))
+        return map(bytes, self._rows(frames))
 
     def decode(self, frames: Sequence[int], size: Size) -> Iterator[np.ndarray]:
         return (turn(picture, self.orientation) for picture in super().decode(frames, size))
@@ -207,7 +192,9 @@ def hdf5_track(
     place = dataset.file.filename, dataset.name, count
     padded = len(shape) == 2 and dtype == np.uint8
     if (padded or (len(shape) == 1 and dtype.kind in "OSV")) and math.prod(shape[1:]) <= MAX_IMAGE_BYTES:
-        return Hdf5Images(*place, first=first, **options)
+        (image,) = _read_rows(dataset.file.filename, dataset.name, [first])
+        size = image_header(f"{where}: frame {first:,}", io.BytesIO(bytes(image))).size
+        return Hdf5Images(*place, size, first=first, **options)
     if len(shape) == 4 and shape[3] == 3 and dtype == np.uint8:
         return Hdf5Frames(*place, shape[1:3], first=first, **options)
     if len(shape) >= 3 and shape[3:] in ((), (1,)) and dtype.kind in "fiu" and dtype.itemsize > 1:
