@@ -17,6 +17,7 @@ from datamodules.core.lightning.loaders import SplitLoader, TrainLoader
 from datamodules.core.lightning.module import DataModule
 from datamodules.core.lightning.ranks import Fingerprint, Placement
 from datamodules.core.loading.mixture import Mixture, Named
+from datamodules.core.loading.position import START
 from datamodules.core.source import Batch
 from datamodules.core.storage.digests import digest
 from datamodules.mixed.overlap import overlaps, resolve_overlaps
@@ -69,6 +70,7 @@ class MixedDataModule(BaseDataModule):
         )
         self._checked: list[Any] = []
         self._trained_before: list[str] = []
+        self._global_batches: dict[str, int] = {}
 
     @property
     def data_name(self) -> str:
@@ -143,7 +145,19 @@ class MixedDataModule(BaseDataModule):
         if self.weights is not None and (empty := [member.name for member in members if not member.steps()]):
             raise DataError(f"{empty[0]!r} has no training rows. Give it a weight of 0 to only evaluate on it.")
         members = [member for member in members if member.steps()]
+        self._note_global_batches({member.name: member.global_size for member in members})
         return Mixture(members, self.weights, self.steps_per_epoch if members else None, place.keep_workers)
+
+    def _note_global_batches(self, sizes: dict[str, int]) -> None:
+        """The position counts steps, so a member whose steps take other rows than before loses its place."""
+        changed = [name for name, size in sizes.items() if self._global_batches.get(name, size) != size]
+        if changed and self._passes.cursor.position != START:
+            log.warning(
+                "The global batch of %s has changed. A mix continues from its step, so some rows may come again or "
+                "be skipped. To continue exactly, keep batch_size x ranks as it was.",
+                printable(", ".join(changed)),
+            )
+        self._global_batches = sizes
 
     def train_dataloader(self) -> TrainLoader:
         batch_size = max(member.batch_size for member in self.members.values())
@@ -172,6 +186,14 @@ class MixedDataModule(BaseDataModule):
         return self.loaders("predict")
 
     # Stored state
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, each member's split, and the global batch that each was trained with."""
+        return super().state_dict() | {"global_batches": dict(self._global_batches)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._global_batches = state_dict.get("global_batches", {})
 
     def data_state(self) -> dict[str, Any]:
         return {"members": {name: member.data_state() for name, member in self._ready().items()}}

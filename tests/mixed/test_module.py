@@ -71,6 +71,18 @@ def test_a_plain_loop_resumes_at_any_step_with_every_members_split():
         assert_same(rest, batches[done : done + len(rest)])
 
 
+@pytest.mark.parametrize(("batch_size", "world", "warnings"), [(4, 1, 0), (2, 2, 0), (2, 1, 1), (4, 2, 1)])
+def test_a_resume_with_another_global_batch_is_reported_once(caplog, batch_size, world, warnings):
+    first, resumed = (MixedDataModule({"a": data(batch_size=size)}) for size in (4, batch_size))
+    next(iter(first.train_dataloader()))
+    resumed.load_state_dict(state := first.state_dict())
+    list(resumed.train_dataloader().shard(0, world))
+    del state["global_batches"]  # which a state need not have
+    resumed.load_state_dict(state)
+    list(resumed.train_dataloader().shard(0, world))
+    assert caplog.text.count("The global batch of a has changed") == warnings
+
+
 def test_a_whole_run_resumes(tmp_path):
     class Model(Everything):
         def validation_step(self, batch, batch_idx, dataloader_idx):
