@@ -82,6 +82,8 @@ class SavePoint:
     """If a limit ended the run in mid-epoch: the state of early stopping before Lightning's extra check."""
     thawed: list[str] = field(default_factory=list)
     """The modules that a fine-tuning callback lets train."""
+    tuned: dict[str, Any] = field(default_factory=dict)
+    """The learning rate and the batch size that Lightning's finders have set, by the name of the attribute."""
     ranks: list[RankState | None] = field(default_factory=list)
     """The state of each rank. It is None for a rank that did not take part in saving."""
 

@@ -7,7 +7,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import (
     BackboneFinetuning,
+    BatchSizeFinder,
     EMAWeightAveraging,
+    LearningRateFinder,
     ModelCheckpoint,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
@@ -87,6 +89,37 @@ def test_a_callback_that_changes_the_weights_resumes(tmp_path, callback, when):
     assert len(files) >= 3
     for file in files:
         assert run(data(), file, callbacks=callback(), **options) == unbroken, file.name
+
+
+class Tuned(OneScheduler):
+    """Its loss reads `lr`, as a warm-up that is written by hand does."""
+
+    lr = 0.01
+
+    def training_step(self, batch):
+        return super().training_step(batch) + self.lr * self.net[0].bias.sum()
+
+
+def rate_finder():
+    return LearningRateFinder(1e-4, 0.1, num_training_steps=14, early_stop_threshold=None)
+
+
+@pytest.mark.parametrize("finder", [rate_finder, lambda: BatchSizeFinder(steps_per_trial=1, init_val=3, max_trials=2)])
+def test_a_resumed_run_takes_what_a_finder_has_found(tmp_path, finder):
+    options = {"model": Tuned, "max_epochs": 5, "limit_val_batches": 0, "default_root_dir": tmp_path}
+    saver = SaveAt(tmp_path, ["on_train_batch_end"], nth=5)
+    unbroken = run(first := data(), callbacks=[finder(), saver], **options)
+    assert first.batch_size != 4 or unbroken["lr"] != [0.01]
+    assert run(data(), saver.saved[0], callbacks=(again := finder()), **options) == unbroken
+    assert not {"lr_find", "scale_batch_size"} & vars(again).keys()
+
+
+def test_a_finder_is_refused_when_bare_loaders_are_resumed(tmp_path):
+    options = {"model": Tuned, "max_epochs": 1, "limit_val_batches": 0, "default_root_dir": tmp_path}
+    run(data().train_dataloader(), callbacks=(saver := SaveAt(tmp_path, ["on_train_batch_end"], nth=2)), **options)
+    with pytest.raises(RuntimeError, match="would start this resumed run afresh"):
+        run(data().train_dataloader(), saver.saved[0], callbacks=rate_finder(), **options)
+    assert list(tmp_path.glob("*.ckpt")) == saver.saved
 
 
 @pytest.mark.parametrize("hook", ["on_train_batch_start", "on_validation_end", "on_train_epoch_end"])

@@ -20,7 +20,7 @@ OVERRIDDEN = {
     ResumingFitLoop: "run reset on_run_start on_advance_start advance on_advance_end on_run_end teardown "
     "on_load_checkpoint _load_combined_loader_states",
     ResumingEpochLoop: "run on_run_start advance on_advance_end update_lr_schedulers _update_learning_rates",
-    ResumingCheckpoints: "dump_checkpoint restore_datamodule",
+    ResumingCheckpoints: "dump_checkpoint restore_datamodule _restore_modules_and_callbacks restore_training_state",
     ExactResults: "_extract_batch_size update_metrics",
 }
 ATTRIBUTES = """

@@ -5,7 +5,7 @@ is right to do, and the stack is the only place that has them.
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from traceback import walk_stack
 from types import FrameType
@@ -83,11 +83,14 @@ def still_to_call(trainer: Trainer, hook: RunningHook, including_owner: bool) ->
 
 
 @contextmanager
-def muted(owners: Sequence[Any], hook: str) -> Iterator[None]:
-    """Keeps Lightning from calling `hook` on these callbacks or models. It passes over one that is not callable."""
+def muted(owners: Sequence[Any], hook: str, stand_in: Callable[..., None] | None = None) -> Iterator[None]:
+    """Keeps Lightning from calling `hook` on these callbacks or models. It passes over one that is not callable.
+
+    A method that is called whatever it is needs a `stand_in`.
+    """
     before = [vars(owner).get(hook) for owner in owners]
     for owner in owners:
-        setattr(owner, hook, None)
+        setattr(owner, hook, stand_in)
     try:
         yield
     finally:

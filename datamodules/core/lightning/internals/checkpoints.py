@@ -9,7 +9,7 @@ from typing import IO, Any
 from lightning.fabric.utilities.cloud_io import _load
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
-from datamodules.core.lightning.internals import calls
+from datamodules.core.lightning.internals import calls, finders
 from datamodules.core.lightning.internals.fit_loop import SAVE_POINT, ResumingFitLoop
 from datamodules.core.lightning.ranks import gather_states, go_on_alone
 from datamodules.core.lightning.save_point import FORMAT, SavePoint, own_state
@@ -20,6 +20,8 @@ class ResumingCheckpoints(_CheckpointConnector):
     _saves = 0
     _alone = False
     """Whether this rank has failed, and has waited for the others in vain."""
+    _resuming = False
+    """Whether a fit has restored the weights from the user's checkpoint, and not yet the rest."""
 
     @property
     def _fit_loop(self) -> ResumingFitLoop:
@@ -34,7 +36,7 @@ class ResumingCheckpoints(_CheckpointConnector):
         if (point := loop.stored) is None and (point := loop.save_point(frames)) is not None:
             point = replace(point, ranks=[]) if weights_only else self._with_all_ranks(point)
         if point is not None:
-            _write(point, checkpoint, loop.loader_states)
+            _write(replace(point, tuned=finders.tuned_values(self.trainer)), checkpoint, loop.loader_states)
             if (state := own_state(checkpoint, type(self.trainer.datamodule).__qualname__)) is not None:  # type: ignore[attr-defined]
                 state |= {"position": point.next_position().state_dict(), "trainer_batches": point.total_steps}
         return checkpoint
@@ -49,6 +51,20 @@ class ResumingCheckpoints(_CheckpointConnector):
             go_on_alone(self.trainer)
             self._alone = True
         return replace(point, ranks=states)
+
+    def _restore_modules_and_callbacks(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        """This loads the user's checkpoint, and never one of a finder's own."""
+        super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
+        self._resuming = bool(self._loaded_checkpoint) and self.trainer.state.fn == "fit"
+        if self._resuming:
+            self._fit_loop.while_loading.enter_context(finders.without_searches(self.trainer))
+
+    def restore_training_state(self) -> None:
+        super().restore_training_state()
+        if self._resuming:
+            self._resuming, point = False, self._fit_loop.stored
+            self._fit_loop.while_loading.close()
+            finders.restore_tuned_values(self.trainer, {} if point is None else point.tuned)
 
     def restore_datamodule(self) -> None:
         checkpoint, module = self._loaded_checkpoint, self.trainer.datamodule  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ epoch that `max_steps` cut short for a whole one, and under `max_steps` takes ev
 
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from traceback import walk_tb
 from types import FrameType
@@ -17,7 +17,7 @@ from lightning.pytorch.loops.fit_loop import RestartStage
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.loops.progress import _ProcessedTracker
 
-from datamodules.core.lightning.internals import callbacks, calls, logged
+from datamodules.core.lightning.internals import callbacks, calls, finders, logged
 from datamodules.core.lightning.internals.epoch_loop import Resumable, ResumingEpochLoop
 from datamodules.core.lightning.metric_states import MetricStates
 from datamodules.core.lightning.running_statistics import RunningStatistics
@@ -38,6 +38,8 @@ class ResumingFitLoop(_FitLoop):
     """The place at which the last run ended or failed."""
     loader_states: list[dict[str, Any]]
     """The states of all training loaders, for a checkpoint that is saved when Lightning no longer has them."""
+    while_loading: ExitStack
+    """What holds from the loading of a checkpoint's weights until its training state is restored, or the fit fails."""
     _following: bool
     """Whether a run with our loaders is under way."""
     _in_epoch: bool
@@ -46,7 +48,7 @@ class ResumingFitLoop(_FitLoop):
 
     def take_over(self) -> None:
         """In place of a constructor, since the loop exists already."""
-        self._following = False
+        self._following, self.while_loading = False, ExitStack()
         self._note_loaded_states()
 
     def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:
@@ -125,6 +127,7 @@ class ResumingFitLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         if self.epoch_loop.loaders:
+            finders.refuse_a_search_while_resuming(self.trainer)
             self._follow()
         super().on_run_start()
         if (point := self.stored) is not None:
@@ -203,6 +206,7 @@ class ResumingFitLoop(_FitLoop):
     def teardown(self) -> None:
         self._following = False
         self.epoch_loop.signals.uninstall()
+        self.while_loading.close()
         super().teardown()
 
     def save_point(self, frames: Sequence[FrameType], failed: bool = False) -> SavePoint | None:
