@@ -182,6 +182,9 @@ def test_a_matrix_that_gives_no_pixels_is_left_alone():
         (FRONT, WRIST, "observation.images.depth", FRONT),
         (FRONT, WRIST, "observation.depth.top", None),
         ("video.ego_view", "agentview_image", "agentview_depth", "agentview_image"),
+        (FRONT, WRIST, "observation.images.wrist_depth_aligned", WRIST),
+        ("left", "left_wrist", "left_wrist_segmentation_instance", "left_wrist"),
+        ("observation.images.image", "observation.images.image2", "observation.depth2", "observation.images.image2"),
     ],
 )
 def test_robot_cameras_draw_apart_and_depth_goes_with_its_own(first, second, depth, goes_with):
@@ -191,6 +194,14 @@ def test_robot_cameras_draw_apart_and_depth_goes_with_its_own(first, second, dep
     assert all((corner == corner[:, :1]).all() for corner in corners.values())
     same = [key for key in (first, second) if corners[key][:, 0].equal(corners[depth][:, 0])]
     assert same == ([goes_with] if goes_with else [])
+
+
+@pytest.mark.parametrize("kind", ["depth", "mask", "segmentation"])
+def test_depth_and_masks_in_three_channels_follow_their_camera_and_keep_their_values(kind):
+    batch = {FRONT: noise(4, 3, 24, 32), WRIST: noise(4, 3, 24, 32), "depth_camera_rgb": noise(4, 3, 24, 32)}
+    three, one = (BOTH(batch | {f"{WRIST}_{kind}": numbered(4, n)}, context(4)) for n in (3, 1))
+    assert_same(three[f"{WRIST}_{kind}"], one[f"{WRIST}_{kind}"].repeat(1, 3, 1, 1))
+    assert not ColorJitter(0.5)(batch, context(4))["depth_camera_rgb"].equal(batch["depth_camera_rgb"])
 
 
 def test_robot_episodes_with_windows_and_depth(real):
@@ -322,6 +333,8 @@ def test_compose_runs_hooks_in_order_and_repeats_draw_anew():
         (lambda: RandomResizedCrop(8, (0.5, 1.5)), "scale must"),
         (lambda: RandomResizedCrop(8, ratio=(0, 1)), "ratio must"),
         (lambda: RandomResizedCrop(8, keys=["rgb"]), "keys must"),
+        (lambda: RandomResizedCrop(8, keys={"a": ["depth"], "b": ["depth"]}), "depth.*more than once"),
+        (lambda: ColorJitter(0.1)({"input": noise(2, 1, 8, 8)}, context(2)), "no colour picture.*input"),
         (lambda: ColorJitter(-0.1), "brightness must"),
         (lambda: ColorJitter(contrast=float("nan")), "contrast must"),
         (lambda: ColorJitter(saturation="0.1"), "saturation must"),

@@ -1,5 +1,6 @@
 """A random crop that depth, masks and cameras follow."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -63,6 +64,9 @@ class RandomResizedCrop(Augmentation):
         if not isinstance(keys, Mapping | None):
             raise ValueError(f"keys must be a dict such as {{'rgb': ['depth', 'cams']}}, not {keys!r}.")
         self.keys = None if keys is None else {main: listed(others or []) for main, others in keys.items()}
+        named = Counter(key for main, others in (self.keys or {}).items() for key in (main, *others))
+        if repeated := [key for key, count in named.items() if count > 1]:
+            raise ValueError(f"keys names {repeated} more than once, but a value can follow only one box.")
 
     def __call__(self, batch: Batch, context: Context) -> Batch:
         if self.keys is None:
@@ -90,7 +94,7 @@ class RandomResizedCrop(Augmentation):
                 cropped[key] = self._crop_intrinsics(value, rows, columns)
             elif key == PROJECTION:
                 cropped[key] = self._crop_projection(value, batch.get("camera_valid"), boxes)
-            elif key == main and is_colour(value):
+            elif key == main and is_colour(batch, key):
                 mask = mask_of(batch, value) if "mask" in others else None
                 cropped[key] = self._crop_colour(value, mask, rows, columns)
             else:

@@ -15,7 +15,15 @@ from datamodules.tensors.buffers import empty_floats
 from datamodules.tensors.devices import upload
 from datamodules.tensors.images import IMAGENET_MEAN, IMAGENET_STD
 from transforms.picture_hooks.augmentation import Augmentation, Range, between, checked_range
-from transforms.picture_hooks.pictures import PROJECTION, as_clips, check_keys, find_cameras, is_colour, mask_of
+from transforms.picture_hooks.pictures import (
+    PROJECTION,
+    as_clips,
+    check_keys,
+    find_cameras,
+    has_three_channels,
+    is_colour,
+    mask_of,
+)
 
 LUMA = np.array([0.299, 0.587, 0.114])
 """The shares of red, green and blue in a colour's grey level (ITU-R BT.601)."""
@@ -80,10 +88,10 @@ class ColorJitter(Augmentation):
         result = dict(batch)
         if not context.training:
             return result
-        keys = [key for key in find_cameras(batch) if is_colour(batch[key])] if self.keys is None else self.keys
+        keys = _colour_keys(batch) if self.keys is None else self.keys
         check_keys(batch, keys)
         for key in keys:
-            if not is_colour(batch[key]):
+            if not has_three_channels(batch[key]):
                 raise ValueError(f"batch[{key!r}] is not a picture with three channels of floats or bytes.")
             result[key] = self._jitter(batch, context, key)
         return result
@@ -134,6 +142,13 @@ class ColorJitter(Augmentation):
         if not pictures.is_floating_point():
             out.round_()
         return out.to(pictures.dtype).view(pictures.shape)
+
+
+def _colour_keys(batch: Batch) -> list[str]:
+    pictures = list(find_cameras(batch))
+    if keys := [key for key in pictures if is_colour(batch, key)]:
+        return keys
+    raise ValueError(f"The batch holds no colour picture, only {pictures}. Name any with three channels in keys=.")
 
 
 def _as_weights(mask: Tensor) -> Tensor:

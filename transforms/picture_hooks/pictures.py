@@ -16,7 +16,11 @@ PROJECTION = "world_to_camera"
 LARGEST_MATRIX = 4
 """A value with a side this short is taken for matrices or points, unless its key calls it a picture."""
 
-PICTURE_WORDS = frozenset({"image", "images", "video", "rgb", "color", "colour", "depth", "mask"})
+COLOUR_WORDS = frozenset({"rgb", "color", "colour"})
+MEASUREMENT_WORDS = frozenset({"depth", "disparity", "mask", "seg", "segmentation"})
+"""Words for pictures whose values must be neither blended nor recoloured. Videos store those in three channels too."""
+
+PICTURE_WORDS = COLOUR_WORDS | MEASUREMENT_WORDS | {"image", "images", "video"}
 GENERAL_WORDS = PICTURE_WORDS | {"observation", "observations", "obs", "cam", "cams", "camera"}
 
 
@@ -32,11 +36,18 @@ def as_clips(pictures: Tensor) -> Tensor:
     return pictures
 
 
-def is_colour(value: Any) -> bool:
+def has_three_channels(value: Any) -> bool:
     """Whether a value has three channels of floats or bytes."""
     if not isinstance(value, Tensor) or value.dim() < 4:
         return False
     return value.shape[-3] == 3 and (value.is_floating_point() or value.dtype == torch.uint8)
+
+
+def is_colour(batch: Batch, key: str) -> bool:
+    """Whether a value has three channels, and its key does not call it depth or a mask."""
+    words = _words(key)
+    is_measurement = COLOUR_WORDS.isdisjoint(words) and not MEASUREMENT_WORDS.isdisjoint(words)
+    return has_three_channels(batch[key]) and not is_measurement
 
 
 def mask_of(batch: Batch, pictures: Tensor) -> Tensor | None:
@@ -50,7 +61,7 @@ def find_cameras(batch: Batch) -> dict[str, list[str]]:
     """For each camera, the key of its main picture, and the keys of the values that must stay in step with it.
 
     In clips and LIBERO, everything goes with `rgb`. Elsewhere each colour picture is a camera, and any other
-    picture goes with the camera of the same name, as `observation.depth.top` does with `observation.images.top`.
+    picture goes with the camera that its key names, as `observation.depth.top` does with `observation.images.top`.
     """
     if not isinstance(batch, Mapping):
         raise ValueError(f"Pictures are found in a batch that is a dict, not a {type(batch).__name__}.")
@@ -63,14 +74,14 @@ def find_cameras(batch: Batch) -> dict[str, list[str]]:
     if "rgb" in pictures and geometry:
         return {"rgb": [key for key in pictures + geometry if key != "rgb"]}
 
-    colours = [key for key in pictures if is_colour(batch[key])]
+    colours = [key for key in pictures if is_colour(batch, key)]
     cameras: dict[str, list[str]] = {key: [] for key in colours}
     for key in pictures + geometry:
         if key in cameras:
             continue
         name = _camera_name(key)
-        if namesakes := [main for main in cameras if _camera_name(main) == name]:
-            cameras[namesakes[0]].append(key)
+        if (namesake := _camera_named(name, cameras)) is not None:
+            cameras[namesake].append(key)
         elif key in geometry and len(cameras) > 1:
             raise ValueError(f"Cannot tell which of {list(cameras)} batch[{key!r}] describes. Say so with keys=.")
         elif key in geometry or len(colours) == 1 or (colours and not name):
@@ -81,11 +92,20 @@ def find_cameras(batch: Batch) -> dict[str, list[str]]:
 
 
 def _words(key: Any) -> list[str]:
-    return re.findall(r"[^\W_]+", str(key).lower())
+    return re.findall(r"[^\W\d_]+|\d+", str(key).lower())
 
 
 def _camera_name(key: str) -> list[str]:
     return [word for word in _words(key) if word not in GENERAL_WORDS]
+
+
+def _camera_named(name: list[str], cameras: Iterable[str]) -> str | None:
+    """The camera of that name, or else the one with the longest name whose words are all in it."""
+    names = {main: _camera_name(main) for main in cameras}
+    if equal := [main for main, words in names.items() if words == name]:
+        return equal[0]
+    within = [main for main, words in names.items() if words and set(words) <= set(name)]
+    return max(within, key=lambda main: len(names[main]), default=None)
 
 
 def _is_picture(batch: Batch, key: str) -> bool:
