@@ -19,7 +19,7 @@ from datamodules.core.errors import DataError, log
 from train.checkpoints import AtomicCheckpointIO, SaveSettings
 from train.predictions import PredictionWriter
 from train.settings import Settings, gather_settings
-from train.terminal import RUNS, STAGES, as_message, as_plain_lines, show
+from train.terminal import RUNS, STAGES, as_message, as_plain_lines, explained, show
 
 PATH_ARGUMENTS = {"path", "split_file", "cache_dir", "tokenizer", "overrides"}
 NOISE = ("LightningCLI's args parameter", ".*LeafSpec", "The number of training batches", "The dirpath has changed")
@@ -29,10 +29,11 @@ NOISE = ("LightningCLI's args parameter", ".*LeafSpec", "The number of training 
 class Phase(Callback):
     """Between the data's set-up and the first loop, Lightning builds what the options ask for."""
 
+    is_set_up = False
     applying_options = False
 
     def setup(self, *_: Any, **__: Any) -> None:
-        self.applying_options = True
+        self.is_set_up = self.applying_options = True
 
     def on_train_start(self, *_: Any, **__: Any) -> None:
         self.applying_options = False
@@ -53,7 +54,7 @@ class RequireCheckpoint(Callback):
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        super().error(as_plain_lines(message), ex)
+        super().error(explained(message), ex)
 
 
 class CLI(LightningCLI):
@@ -79,7 +80,10 @@ class CLI(LightningCLI):
             super()._run_subcommand(subcommand)
         except (ValueError, RuntimeError, MisconfigurationException) as error:
             is_about_ckpt_path = "ckpt_path=" in str(error)  # Lightning found no "hpc" or "best".
-            if not (self.phase.applying_options or is_about_ckpt_path):
+            is_about_model = (
+                isinstance(error, MisconfigurationException) and not self.phase.is_set_up
+            )  # It lacks a step.
+            if not (self.phase.applying_options or is_about_ckpt_path or is_about_model):
                 raise
             sys.exit(f"error: {as_plain_lines(error)}")
 

@@ -25,7 +25,12 @@ def _add_data_arguments(parser: argparse.ArgumentParser) -> None:
     sources = f"{', '.join(SOURCES)}, or a DataModule's module.Class; not needed if --config names the class"
     parser.add_argument("source", metavar="SOURCE", nargs="?", help=sources)
     parser.add_argument("path", metavar="PATH", nargs="*", help="data, or given splits as '{train: A, test: B}'")
-    parser.add_argument("--config", help="take the DataModule and its arguments from this config")
+    parser.add_argument(
+        "--config",
+        action="append",
+        default=[],
+        help="a config to take the DataModule and its arguments from; later ones win",
+    )
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -9,10 +9,9 @@ import yaml
 from jsonargparse import ArgumentError, ArgumentParser
 
 import datamodules
-from datamodules.core.errors import reading
 from datamodules.core.lightning.base import BaseDataModule
 from datamodules.core.samples import SOURCES
-from train.shipped import data_arguments, find_config
+from train.shipped import configured_data
 from train.terminal import as_message
 
 
@@ -21,24 +20,25 @@ class DataRequest:
     source: str | None
     paths: list[str]
     options: list[str]
-    config: str | None
+    configs: list[str]
 
     def build(self) -> Any:
-        """A new DataModule. The path and the options stand over the config."""
+        """A new DataModule. The path and the options stand over the configs, and later configs win."""
         with as_message(ValueError, ArgumentError, yaml.YAMLError):
             source, paths = self._source_and_paths()
             kind = _class_of(source)
-            given: dict[str, Any] = data_arguments(self.config) if self.config else {}
+            _, given = configured_data(self.configs)
             if kind.__name__ == SOURCES["decisions"]:
-                given.setdefault("tokenizer", data_arguments("decisions")["tokenizer"])
-            if paths:
-                given["path"] = "PATH"  # The real one is put in after parsing, because not every name is valid YAML.
+                _, (shipped,) = configured_data(["decisions"])
+                given.insert(0, {"tokenizer": shipped["tokenizer"]})
+            if paths:  # The real path is put in after parsing, because not every name is valid YAML.
+                given.append({"path": "PATH"})
             parser = ArgumentParser(prog="datamodules", exit_on_error=False)
             parser.add_class_arguments(kind, fail_untyped=False)
             parser.add_argument("--config", action="config")
             flags = [option.replace("--data.init_args.", "--").replace("--data.", "--") for option in self.options]
-            config = json.dumps(given, default=str, ensure_ascii=False)
-            arguments = parser.instantiate(parser.parse_args([f"--config={config}", *flags])).as_dict()
+            configs = [f"--config={json.dumps(part, default=str, ensure_ascii=False)}" for part in given]
+            arguments = parser.instantiate(parser.parse_args([*configs, *flags])).as_dict()
             del arguments["config"]
             if len(paths) == 1:
                 arguments["path"] = yaml.safe_load(paths[0]) if paths[0].startswith("{") else paths[0]
@@ -57,7 +57,7 @@ class DataRequest:
 
     def _source_and_paths(self) -> tuple[str, list[str]]:
         """SOURCE may be left out if the config names a class. A first word that is no source is then a path."""
-        configured = _class_path_in(self.config) if self.config else None
+        configured, _ = configured_data(self.configs)
         if self.source is None:
             if configured is None:
                 raise ValueError(f"Name a SOURCE ({', '.join(SOURCES)} or module.Class), or a --config that does.")
@@ -68,14 +68,6 @@ class DataRequest:
             except ValueError:
                 return configured, [self.source, *self.paths]
         return self.source, self.paths
-
-
-def _class_path_in(config: str) -> str | None:
-    file = find_config(config)
-    with reading(file, "YAML", yaml.YAMLError):
-        content = yaml.safe_load(file.read_bytes())
-    data = content.get("data") if isinstance(content, dict) else None
-    return data.get("class_path") if isinstance(data, dict) else None
 
 
 def _class_of(source: str) -> type:

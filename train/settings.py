@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from datamodules.core.errors import DataError, reading
 from datamodules.core.storage.cache import digest
 from train.checkpoints import newest_hpc, newest_last, stored_settings
-from train.shipped import find_config
+from train.shipped import find_config, read_config
 from train.terminal import RUNS, with_values_joined
+
+CHOICES = ("--model", "--data", "--seed_everything")
+"""The options that tell one experiment from another, so that `last` resumes the right one."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Settings:
     config_digests: list[str]
     """The configs that this run and those before it were given."""
     choices: list[str]
-    """The `--model` and `--data` options that this run and those before it were given."""
+    """The options among `CHOICES` that this run and those before it were given."""
     from_checkpoint: bool
 
 
@@ -36,37 +37,47 @@ def gather_settings(stage: str, words: list[str]) -> Settings:
     early.add_argument("-c", "--config", action="append", default=[])
     early.add_argument("--ckpt_path")
     known, options = early.parse_known_args(words)
-    texts = []
-    for file in map(find_config, known.config):
-        with reading(file, "a config"):
-            texts.append((file, file.read_text(encoding="utf-8-sig")))
-    digests = [digest(text) for _, text in texts]
+    files = [file for file in map(find_config, known.config) if read_config(file)]
+    digests = [_digest_of(file) for file in files]
     joined = with_values_joined(options)
-    choices = [option for option in joined if option.startswith(("--model", "--data"))]
+    choices = _in_force([option for option in joined if option.startswith(CHOICES)])
 
     checkpoint = "" if known.ckpt_path in (None, "null") else known.ckpt_path
     if checkpoint == "last" and not any("dirpath" in option or "trainer.logger" in option for option in joined):
         # Evaluation often changes the data's options, so there only the classes must match.
         required = [choice for choice in choices if stage == "fit" or choice.startswith(("--model=", "--data="))]
-        checkpoint = newest_last(_root_folder(texts, joined), digests, required) or checkpoint
+        checkpoint = newest_last(_root_folder(files, joined), digests, required) or checkpoint
     elif checkpoint == "hpc":
-        checkpoint = newest_hpc(_root_folder(texts, joined)) or checkpoint
+        checkpoint = newest_hpc(_root_folder(files, joined)) or checkpoint
     left_to_lightning = checkpoint in ("", "last", "hpc", "best") or checkpoint.split(":")[0] == "registry"
     stored = {} if left_to_lightning else stored_settings(checkpoint)
 
     configs = [json.dumps(_inherited(stored["config"], stage, checkpoint), ensure_ascii=False)] if stored else []
     applied = stored.get("config_digests", [])
-    configs += [str(file) for (file, _), content in zip(texts, digests, strict=True) if content not in applied]
+    configs += [str(file) for file, content in zip(files, digests, strict=True) if content not in applied]
     if checkpoint and not configs and not any(choice.startswith("--model") for choice in choices):
         if left_to_lightning:
-            raise DataError(f"{checkpoint}: no such checkpoint lies under {_root_folder(texts, joined)}.")
+            raise DataError(f"{checkpoint}: no such checkpoint lies under {_root_folder(files, joined)}.")
         raise DataError(f"{checkpoint}: holds no settings that this command can read. Pass --config too.")
     resume = [f"--ckpt_path={checkpoint or 'null'}"] if known.ckpt_path else []
     return Settings(
         arguments=[stage, *(f"--config={config}" for config in configs), *map(_with_text_kept, joined), *resume],
         config_digests=list(dict.fromkeys([*applied, *digests])),
-        choices=list({choice.partition("=")[0]: choice for choice in [*stored.get("choices", []), *choices]}.values()),
+        choices=_in_force([*stored.get("choices", []), *choices]),
         from_checkpoint=bool(stored),
+    )
+
+
+def _digest_of(config: Path) -> str:
+    with reading(config, "a config"):
+        return digest(config.read_text(encoding="utf-8-sig"))
+
+
+def _in_force(options: list[str]) -> list[str]:
+    """The last value of each option, and every value of those that add to a list, as `--data.path+=X` does."""
+    names = [option.partition("=")[0] for option in options]
+    return list(
+        {option if name.endswith("+") else name: option for name, option in zip(names, options, strict=True)}.values()
     )
 
 
@@ -87,13 +98,11 @@ def _inherited(config: dict[str, Any], stage: str, checkpoint: str) -> dict[str,
     return {"model": config["model"], "data": config.get("data"), "trainer": trainer}
 
 
-def _root_folder(configs: list[tuple[Path, str]], options: list[str]) -> Path:
+def _root_folder(configs: list[Path], options: list[str]) -> Path:
     """`trainer.default_root_dir`, which is needed to find a checkpoint before the settings can be parsed in full."""
     root = None
-    for file, text in configs:
-        with reading(file, "YAML", yaml.YAMLError):
-            content = yaml.safe_load(text)
-        if isinstance(content, dict) and isinstance(content.get("trainer"), dict):
+    for content in map(read_config, configs):
+        if isinstance(content.get("trainer"), dict):
             root = content["trainer"].get("default_root_dir", root)
     for name, _, value in (option.partition("=") for option in options):
         root = value if name == "--trainer.default_root_dir" else root

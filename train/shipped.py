@@ -1,5 +1,6 @@
-"""The shipped configs, and the demo's changes to each."""
+"""Finding and reading configs, and the demo's changes to each shipped one."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +30,33 @@ def find_config(name: str) -> Path:
     return folder / f"{source}.yaml"
 
 
-def data_arguments(name: str) -> dict[str, Any]:
-    """The DataModule's arguments in a config."""
-    file = find_config(name)
-    with reading(file, "YAML", yaml.YAMLError):
-        config = yaml.safe_load(file.read_bytes())
-    data = config.get("data") if isinstance(config, dict) else None
-    if not isinstance(data, dict):
-        raise DataError(f"{file}: has no data section.")
-    return data.get("init_args") or {} if "class_path" in data else data
+def read_config(file: Path) -> dict[str, Any]:
+    """The settings in a YAML file. One that is empty, or all comments, has none."""
+    with reading(file, "YAML"), file.open("rb") as stream:
+        try:
+            config = yaml.safe_load(stream)
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from error
+    if not isinstance(config, dict | None):
+        raise DataError(f"{file}: is not a config, which has sections such as data: and trainer:.")
+    return config or {}
+
+
+def configured_data(names: Sequence[str]) -> tuple[str | None, list[dict[str, Any]]]:
+    """The DataModule's class, if these configs name one, and the arguments that each of them gives it."""
+    class_path, arguments = None, []
+    for file in map(find_config, names):
+        data = read_config(file).get("data")
+        if isinstance(data, str):  # A section may be the name of a file that holds it, or of a class.
+            data = read_config(file.parent / data) if (file.parent / data).is_file() else {"class_path": data}
+        if not isinstance(data, dict):
+            continue
+        if "class_path" in data:
+            class_path = str(data.pop("class_path"))
+        nested = data.pop("init_args", None) or {}
+        if not isinstance(nested, dict):
+            raise DataError(f"{file}: the data's init_args must be names with values, not {nested!r}.")
+        arguments.append({str(key).removeprefix("init_args."): value for key, value in data.items()} | nested)
+    if names and not arguments:
+        raise DataError(f"{', '.join(names)}: has no data section.")
+    return class_path, arguments

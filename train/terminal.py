@@ -1,6 +1,7 @@
 """What the subcommands share: how options are read, and how text reaches the terminal."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,11 @@ STAGES = {
 }
 SWITCHES = ("--json", "--help", "--print_config")
 """The options that take no value."""
+PARSER_DETAILS = re.compile(
+    r"(- )?(Does not validate against any of the Union subtypes|Subtypes: \[.*|Errors:|Expected a <class 'NoneType'>"
+    r"|Given value type: .*|Given value: (Namespace|NestedArg)\(.*)"
+)
+"""The lines that jsonargparse puts around the cause of an error, for each optional argument on the way to it."""
 
 
 def with_values_joined(words: Sequence[str]) -> list[str]:
@@ -36,6 +42,13 @@ def as_plain_lines(text: object) -> str:
     return "\n".join(printable(line) for line in str(text).split("\n"))
 
 
+def explained(error: object) -> str:
+    """An error as plain lines. Of one from the parser, only the lines that say where the mistake is and what it is."""
+    lines = str(error).split("\n")
+    causes = [line.strip().removeprefix("- ") for line in lines if not PARSER_DETAILS.fullmatch(line.strip())]
+    return as_plain_lines("\n  ".join(causes) if 0 < len(causes) < len(lines) else error)
+
+
 def show(*lines: object) -> None:
     """Prints each of `lines` on one line. An escape code in a user's name or file stays text."""
     print(*map(printable, lines), sep="\n")
@@ -53,4 +66,4 @@ def as_message(*errors: type[Exception]) -> Iterator[None]:
     try:
         yield
     except errors as error:
-        sys.exit(f"error: {as_plain_lines(error)}")
+        sys.exit(f"error: {explained(error)}")

@@ -66,6 +66,11 @@ def test_a_dataset_and_a_plain_model_run_from_yaml(capsys, count):
     assert [row["index"] for row in rows if row["split"] == "new"] == list(range(60, count))
 
 
+def test_a_model_that_lacks_the_stages_step_gets_a_message(fails):
+    words = [f"--model={__name__}.Classifier", "--data=datamodules.Drop7DataModule", "--data.path=x"]
+    assert fails("test", *words).startswith("error: No `test_step()`")
+
+
 def test_a_mix_runs_from_yaml_with_a_reference_model(capsys, sample):
     Path("games").symlink_to(sample("drop7"))
     sizes = {"small": 32, "large": 64}

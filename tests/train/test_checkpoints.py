@@ -58,6 +58,15 @@ def test_last_is_the_newest_checkpoint_of_the_same_experiment():
     assert run(["test", "--ckpt_path=last"]).datamodule.seed == 5
 
 
+def test_last_finds_a_run_whose_options_repeat_and_not_one_of_another_seed():
+    words = ["-c", "run.yaml", "--data.seed=1", "--data.seed=2", "--seed_everything=1", "--ckpt_path=last"]
+    run(["fit", *words])
+    assert gather_settings("fit", words).arguments[-1] == f"--ckpt_path={FIRST}"
+    assert not gather_settings("fit", [*words, "--seed_everything=2"]).from_checkpoint
+    added = ["--data.path+=a", "--data.path+=b"]
+    assert gather_settings("fit", added).choices == added
+
+
 def test_last_is_left_to_lightning_when_the_checkpoints_have_a_folder_of_their_own():
     saver = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "mine", "save_last": True}}
     words = ["-c", "run.yaml", f"--trainer.callbacks+={json.dumps(saver)}", "--ckpt_path=last"]

@@ -15,6 +15,7 @@ from tests.conftest import ROOT
 from tests.core.numbers import NumbersSource, write
 from tests.decisions.helpers import ROW, make_tokenizer, write_rows
 from train.command import main
+from train.request import DataRequest
 
 
 def inspect(capsys, *words):
@@ -46,6 +47,38 @@ def test_inspect_takes_a_config_given_splits_and_options(sample, capsys):
         != inspect(capsys, "drop7", path, "--split_seed", 1)["fingerprint"]
     )
     assert inspect(capsys, "drop7", f"{{test: {path}}}")["splits"]["test"]["groups"] == plain["facts"]["games"] == 12
+
+
+def test_inspect_joins_configs_as_fit_does(sample):
+    Path("more").mkdir()
+    Path("more/section.yaml").write_text(f"init_args.path: {sample('drop7')}")
+    Path("more/outer.yaml").write_text("data: section.yaml")
+    Path("small.yaml").write_text("data: {init_args: {batch_size: 7}}")
+    Path("trainer.yaml").write_text("trainer: {max_epochs: 1}")
+    data = DataRequest(None, [], [], ["drop7", "more/outer.yaml", "small.yaml", "trainer.yaml"]).build()
+    assert (data.batch_size, data.drop_last, data.hparams["path"]) == (7, True, str(sample("drop7")))
+
+
+def test_inspect_applies_every_config(sample, capsys):
+    Path("whole.yaml").write_text("data: {init_args: {fractions: [1, 0, 0]}}")
+    assert inspect(capsys, sample("drop7"), "--config=drop7", "--config=whole.yaml")["splits"]["train"]["groups"] == 12
+
+
+@pytest.mark.parametrize("command", ["fit", "inspect"])
+@pytest.mark.parametrize(("text", "cause"), [("data: [", "line 1"), ("- data", "is not a config")])
+def test_a_bad_config_is_named(fails, command, text, cause):
+    Path("bad.yaml").write_text(text)
+    message = fails(command, "--config=drop7", "--config=bad.yaml")
+    assert message.startswith("error: bad.yaml: ")
+    assert cause in message
+    assert "\\n" not in message
+
+
+def test_a_bad_option_gets_its_cause_without_the_parsers_details(fails):
+    Path("empty.yaml").write_text("# nothing yet")
+    message = fails("fit", "--config=drop7", "--config=empty.yaml", "--data.path=x", "--data.batch_size=0")
+    assert message.splitlines()[0] == "error: batch_size must be a whole number of at least 1, not 0."
+    assert fails("fit", "--config=drop7").endswith("the following arguments are required: path\n")
 
 
 def test_inspect_shows_data_that_is_too_small_to_split_and_says_so(sample, capsys):
