@@ -79,7 +79,8 @@ def newest_last(root: Path, config_digests: list[str], choices: list[str]) -> st
 
     Each run has a folder of its own, so Lightning, which looks in the new run's folder, would find none.
     """
-    files = [file for file in root.glob("*/version_*/checkpoints/last*.ckpt") if file.exists()]
+    runs = [root, *root.glob("*/*")]  # With no logger, the root itself is the run's folder.
+    files = [file for run in runs for file in run.glob("checkpoints/last*.ckpt") if file.exists()]
     for file in sorted(files, key=lambda file: file.stat().st_mtime_ns, reverse=True):
         stored = stored_settings(str(file))
         same_configs = set(config_digests) <= set(stored.get("config_digests", ()))

@@ -18,7 +18,7 @@ from datamodules import MixedDataModule
 from datamodules.core.errors import DataError, log
 from train.checkpoints import AtomicCheckpointIO, SaveSettings
 from train.predictions import PredictionWriter
-from train.settings import Settings, gather_settings
+from train.settings import Settings, as_setting, gather_settings
 from train.terminal import RUNS, STAGES, as_message, as_plain_lines, explained, show
 
 PATH_ARGUMENTS = {"path", "split_file", "cache_dir", "tokenizer", "overrides"}
@@ -133,6 +133,8 @@ def _make_paths_absolute(data: dict[str, Any], module: Any) -> None:
     arguments = data.get("init_args", {})
     for key in arguments.keys() & PATH_ARGUMENTS:
         arguments[key] = module.hparams.get(key, arguments[key])
+    if "path" in arguments:
+        arguments["path"] = as_setting(arguments["path"])
     if isinstance(module, MixedDataModule):
         for name, member in arguments.get("members", {}).items():
             _make_paths_absolute(member, module.members[name])

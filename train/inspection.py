@@ -12,7 +12,7 @@ from datamodules.core.splitting.report import as_text
 from datamodules.core.splitting.rules import TooFewGroups
 from datamodules.core.storage.paths import absolute
 from train.request import DataRequest
-from train.terminal import as_message, show
+from train.terminal import explained, show
 
 
 def _members(module: Any) -> dict[str, DataModule]:
@@ -44,9 +44,13 @@ def _set_up(request: DataRequest, cache_dir: Path | None = None) -> tuple[Any, l
 
 def _plot(module: DataModule, file: str) -> None:
     split = next(split for split in SPLITS if module.count_rows(split))
-    batch = next(iter(getattr(module, f"{split}_dataloader")()))
-    with as_message(ValueError, NotImplementedError):
+    try:
+        batch = next(iter(getattr(module, f"{split}_dataloader")()))
         module.plot(batch).savefig(file)
+    except DataError:
+        raise  # It is listed among the data's problems.
+    except (ValueError, NotImplementedError) as error:
+        sys.exit(f"error: {explained(error)}")
 
 
 def inspect(request: DataRequest, plot: str | None, as_json: bool) -> None:

@@ -37,6 +37,8 @@ class RobotModel(ReferenceModel):
 
     def setup(self, stage: str) -> None:
         if not self.built:
+            if self.data is None:
+                raise ValueError("This model takes its shapes from a RobotDataModule, and the run has none.")
             shapes = self.data.source.row_shapes()
             if ACTION not in self.data.source.windows:
                 raise ValueError(f'This model needs a chunk of actions, such as windows={{"{ACTION}": [0, 1, 2, 3]}}.')

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def gather_settings(stage: str, words: list[str]) -> Settings:
     choices = _in_force([option for option in joined if option.startswith(CHOICES)])
 
     checkpoint = "" if known.ckpt_path in (None, "null") else known.ckpt_path
-    if checkpoint == "last" and not any("dirpath" in option or "trainer.logger" in option for option in joined):
+    if checkpoint == "last" and not any(map(_names_a_folder, joined)):
         # Evaluation often changes the data's options, so there only the classes must match.
         required = [choice for choice in choices if stage == "fit" or choice.startswith(("--model=", "--data="))]
         checkpoint = newest_last(_root_folder(files, joined), digests, required) or checkpoint
@@ -81,11 +82,24 @@ def _in_force(options: list[str]) -> list[str]:
     )
 
 
+def _names_a_folder(option: str) -> bool:
+    """Whether an option may say where checkpoints lie, so that Lightning knows better which one is the last."""
+    return ("dirpath" in option or "trainer.logger" in option) and option.lower() != "--trainer.logger=false"
+
+
+def as_setting(path: Any) -> Any:
+    """A DataModule's `path` in a form that the parser keeps. It would read a name with ": " in it as a YAML mapping."""
+    return [path] if isinstance(path, str) and ": " in path else path
+
+
 def _with_text_kept(option: str) -> str:
     """The parser would read a question such as "Mood: good or bad?" as a YAML mapping, unless it comes in a config."""
     name, _, value = option.partition("=")
     if name in ("--data.question", "--data.init_args.question") and ":" in value:
         return f"--config={json.dumps({'data': {'init_args': {'question': value}}}, ensure_ascii=False)}"
+    is_path = name in ("--data.path", "--data.init_args.path")
+    if is_path and ": " in value and os.path.exists(value):  # noqa: PTH110 (Path.exists raises for a long value)
+        return f"{name}={json.dumps(as_setting(value), ensure_ascii=False)}"
     return option
 
 

@@ -67,6 +67,19 @@ def test_last_finds_a_run_whose_options_repeat_and_not_one_of_another_seed():
     assert gather_settings("fit", added).choices == added
 
 
+def test_last_finds_a_run_that_had_no_logger():
+    run(["fit", "-c", "run.yaml"])
+    os.utime(FIRST, (0, 0))
+    assert started_from("test", "--ckpt_path=last", "--trainer.logger", "false") == FIRST
+    run(["fit", "-c", "run.yaml", "--trainer.logger=false"])
+    assert started_from("test", "--ckpt_path=last") == Path("runs/checkpoints/last.ckpt")
+
+
+def test_a_path_that_looks_like_yaml_is_trained_on_and_comes_back():
+    run(["fit", "-c", "run.yaml", f"--data.path={write(Path('ward: 3.txt'), range(20))}"])
+    assert run(["test", "--ckpt_path=last"]).model.seen["test"]
+
+
 def test_last_is_left_to_lightning_when_the_checkpoints_have_a_folder_of_their_own():
     saver = {"class_path": "ModelCheckpoint", "init_args": {"dirpath": "mine", "save_last": True}}
     words = ["-c", "run.yaml", f"--trainer.callbacks+={json.dumps(saver)}", "--ckpt_path=last"]

@@ -81,6 +81,11 @@ def test_a_bad_option_gets_its_cause_without_the_parsers_details(fails):
     assert fails("fit", "--config=drop7").endswith("the following arguments are required: path\n")
 
 
+def test_a_hook_that_does_not_suit_the_plotted_batch_gets_a_message(sample, fails):
+    words = ["inspect", "drop7", sample("drop7"), "--transform=transforms.ColorJitter", "--plot=batch.png"]
+    assert fails(*words).startswith("error: The batch holds no picture")
+
+
 def test_inspect_shows_data_that_is_too_small_to_split_and_says_so(sample, capsys):
     report = inspect(capsys, "multiview", sample("multiview") / "scene_0")
     assert (report["ok"], report["facts"]["scenes"]) == (True, 1)

@@ -139,6 +139,7 @@ def test_fusion_beats_text_alone_and_fine_tuning_starts_from_the_first_run():
         (["fit", "--config=drop7", "--data.path=absent"], "absent: no such file"),
         (["fit", "--config=drop7", "--data.path=x", "--data.fractions=[1, 1, 1]"], "fractions must be"),
         (["fit", "--config=drop7", "--data.path=x", "--data.colour=red"], "colour"),
+        (["fit", "--model=train.robot.RobotModel"], "the run has none"),
         (["fit", "--config=absent.yaml"], "absent.yaml: is missing"),
         (["test", "--ckpt_path=last"], "last: no such checkpoint lies under runs"),
         (["test", "--ckpt_path=absent.ckpt"], "absent.ckpt: is missing"),
