@@ -54,6 +54,9 @@ if TYPE_CHECKING:
 
 COMPARED_FILES, COMPARED_BYTES = 16, 1 << 16
 
+RULE_FIELDS = {name: name for name in ("fractions", "folds", "fold", "on_overlap")}
+RULE_FIELDS |= {"split_seed": "seed", "split_method": "method"}
+
 SourceType = TypeVar("SourceType", bound=Source)
 
 
@@ -169,6 +172,13 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         self._data: SplitData | None = None
         self._predicting = False
         self._save_arguments(path)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The constructor makes rules of the split's arguments, so even before set-up a new value has no effect."""
+        rules, field = vars(self).get("rules"), RULE_FIELDS.get(name)
+        if rules is not None and field is not None and plain(value) != plain(getattr(rules, field)):
+            raise AttributeError(f"The {name} of a {type(self).__name__} cannot change. Pass {name}= to a new one.")
+        super().__setattr__(name, value)
 
     def _save_arguments(self, path: PathArgument | None) -> None:
         """Notes the constructor's arguments for checkpoints, with paths that hold in any folder."""

@@ -143,10 +143,11 @@ def _fill_sides(
     count = int(groups.sum())
     if count < len(unfilled) and not allow_empty:
         remedy = "(1, 0, 0)" if count < 2 else "(0.5, 0.5, 0)"
+        is_given = (index.given_sides[runs] == TRAIN).all()
+        other_way = 'add a "val" to path' if is_given else 'give the splits yourself, as in path={"test": ...}'
         raise _too_few(
             index,
-            f"{count} group(s) cannot fill {', '.join(unfilled)}. Add data, pass fractions={remedy}, or give the "
-            'splits yourself, as in path={"test": ...}.',
+            f"{count} group(s) cannot fill {', '.join(unfilled)}. Add data, pass fractions={remedy}, or {other_way}.",
         )
     side_of_group = np.empty(len(index.keys), np.uint8)
     side_of_group[index.group_of_run[runs]] = sides[runs]

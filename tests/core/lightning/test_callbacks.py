@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import (
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
 )
+from torch.optim.swa_utils import SWALR
 from torchmetrics import CatMetric, MaxMetric, MeanMetric, MetricCollection
 from torchmetrics.classification import BinaryPrecision, BinaryRecall
 
@@ -82,6 +83,8 @@ class OneScheduler(Everything):
 )
 @pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {}], ids=["steps", "epochs"])
 def test_a_callback_that_changes_the_weights_resumes(tmp_path, callback, when):
+    if isinstance(callback(), StochasticWeightAveraging) and "state_dict" not in vars(SWALR):
+        pytest.skip("this version of torch cannot load its own SWALR with weights_only")
     options = {"model": OneScheduler, "max_epochs": 3, "limit_train_batches": 2, "limit_val_batches": 1}
     saver = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **when)
     unbroken = run(data(), callbacks=[callback(), saver], enable_checkpointing=True, **options)

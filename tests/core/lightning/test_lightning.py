@@ -284,12 +284,25 @@ def test_weights_that_are_too_many_to_store_are_asked_for_again(tmp_path):
     assert len(Numbers.load_from_checkpoint(checkpoint, sample_weights=weights).train_dataloader()) > 200
 
 
-@pytest.mark.parametrize(("name", "value"), [("fold", 1), ("path", ["other"]), ("strata", [0, 1]), ("mirror", False)])
+@pytest.mark.parametrize(("name", "value"), [("path", ["other"]), ("strata", [0, 1]), ("mirror", False)])
 def test_an_argument_that_set_up_has_used_cannot_be_changed(sample, name, value):
     module = Drop7DataModule(sample("drop7"), mirror=True)
     module.setup()
     with pytest.raises(AttributeError, match=f"is set up, so {name} cannot change"):
         setattr(module, name, value)
+
+
+@pytest.mark.parametrize(("name", "same", "other"), [("fold", 0, 1), ("split_seed", 3, 4)])
+def test_the_split_cannot_be_changed_even_before_set_up(make, name, same, other):
+    module = make(folds=2, fold=0, split_seed=3)
+    setattr(module, name, same)
+    with pytest.raises(AttributeError, match=f"Pass {name}= to a new one"):
+        setattr(module, name, other)
+
+
+def test_one_given_group_is_told_how_to_do_without_a_cut_for_val(tmp_path):
+    with pytest.raises(DataError, match='or add a "val" to path'):
+        Numbers({"train": write(tmp_path / "rows.txt", [1, 1])}).train_dataloader().current_batches()
 
 
 def test_a_subclass_may_set_its_own_arguments_and_repeat_a_value_after_set_up(make):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from tests.processes import run_together
 
@@ -57,6 +58,7 @@ def test_one_failing_rank_writes_its_checkpoint_and_does_not_hang(results):
     assert results("one_rank_fails") == 2
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this version of torch shards on a GPU only")
 def test_a_sharded_model_evaluates_an_odd_number_of_rows_one_by_one_and_resumes(results):
     unbroken, resumed = results("sharded")["results"]
     assert results("sharded")["val rows"] % 2
