@@ -4,7 +4,7 @@ import ctypes
 import gc
 import os
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -25,17 +25,10 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 
-class _Collector:
-    """Knows on which thread the garbage collector is running."""
-
-    thread: int | None = None
-
-    def __call__(self, phase: str, info: dict[str, int], own_thread: Callable[[], int] = threading.get_ident) -> None:
-        self.thread = own_thread() if phase == "start" else None  # an argument, since globals go at exit
-
-
-_collector = _Collector()
-gc.callbacks.append(_collector)
+# The phase that the garbage collector reported last is at the end. The callback must not be written in Python. That
+# would let other threads in during a collection, which in some releases of Python 3.11 breaks `np.load` on threads.
+_collector_phases = OrderedDict.fromkeys(["start", "stop"])
+gc.callbacks.append(_collector_phases.move_to_end)  # type: ignore[arg-type]
 
 
 def may_join_threads() -> bool:
@@ -44,7 +37,8 @@ def may_join_threads() -> bool:
     The garbage collector can close an abandoned pass on any thread and at any moment: on one of that pass's own
     threads, or while `threading` holds the lock that a join needs.
     """
-    return _collector.thread != threading.get_ident() and not threading.current_thread().name.startswith(NAME)
+    is_collecting = next(iter(_collector_phases)) == "stop"
+    return not is_collecting and not threading.current_thread().name.startswith(NAME)
 
 
 def cores() -> int:

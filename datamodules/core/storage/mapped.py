@@ -1,14 +1,16 @@
 """The user's own array files: mapped read-only, never unpickled, and checked before anything is allocated."""
 
 import ctypes
+import io
 import math
 import mmap
 import os
+import threading
 import weakref
 import zipfile
 import zlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from tokenize import TokenError
 from types import SimpleNamespace
@@ -26,6 +28,12 @@ MAX_ARRAY_BYTES = 4 << 30
 """The largest compressed array that is read into memory."""
 MAX_DEFLATE_RATIO = 1032
 """Deflate cannot pack more bytes than this into one."""
+MAX_HEADER_BYTES = 1 << 16  # NumPy itself refuses far less
+READ_BYTES = 1 << 20
+
+_parsing = threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit it locked
+    os.register_at_fork(before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release)
 
 
 @cache
@@ -150,7 +158,16 @@ def _check_magic(file: Path, stream: IO[bytes], magic: bytes, kind: str) -> None
 def _npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     """The shape, whether the order is Fortran's, and the type."""
     major, _ = npy.read_magic(stream)
-    return npy.read_array_header_1_0(stream) if major == 1 else npy.read_array_header_2_0(stream)
+    length = stream.read(2 if major == 1 else 4)
+    return _parse_header(major, length + stream.read(min(int.from_bytes(length, "little"), MAX_HEADER_BYTES)))
+
+
+@lru_cache(256)
+def _parse_header(major: int, header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy parses with `ast`, which some releases of Python 3.11 cannot run on two threads at once."""
+    parse = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+    with _parsing:
+        return parse(io.BytesIO(header))
 
 
 def map_npy(file: Path) -> Mapped:
@@ -190,8 +207,12 @@ def load_npz(
 
 
 def _read_member(where: str, content: IO[bytes], available: int, most_bytes: int) -> np.ndarray:
-    shape, _, dtype = _npy_header(content)
+    shape, fortran_order, dtype = _npy_header(content)
     if (size := _checked_size(where, shape, dtype, available)) > most_bytes:
         raise DataError(f"{where}: has shape {shape}, which needs {size:,} bytes. The limit is {most_bytes:,}.")
-    content.seek(0)
-    return npy.read_array(content, allow_pickle=False)
+    values = np.empty(size, np.uint8)  # `npy.read_array` would parse the header again, outside the lock
+    for start in range(0, size, READ_BYTES):
+        part = values[start : start + READ_BYTES].data
+        if content.readinto(part) != len(part):  # type: ignore[attr-defined]
+            raise DataError(f"{where}: declares shape {shape}, but is cut short.")
+    return np.ndarray(shape, dtype, values, order="F" if fortran_order else "C")

@@ -1,3 +1,4 @@
+import ast
 import io
 import os
 import time
@@ -8,6 +9,7 @@ import pytest
 
 from datamodules import DataError
 from datamodules.core.storage.mapped import load_npy, load_npz, map_npy
+from datamodules.core.threads import map_ahead
 from tests.core.storage.limits import little_memory, open_files
 
 
@@ -84,3 +86,30 @@ def test_a_compressed_array_past_the_limit_is_refused(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.zeros(1000))
     with pytest.raises(DataError, match="The limit is 7,999"):
         load_npz(tmp_path / "a.npz", "x", most_bytes=7999)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (700, 401)])
+def test_members_of_any_size_and_order_come_back_as_saved(tmp_path, save, order, shape):
+    array = np.asarray(np.random.default_rng(0).integers(9, size=shape), ">f4", order)
+    save(tmp_path / "a.npz", x=array)
+    np.testing.assert_array_equal(load_npz(tmp_path / "a.npz", "x")[0], array, strict=True)
+
+
+def test_threads_never_parse_two_headers_at_once(tmp_path, monkeypatch):
+    """Python 3.11.7 raises a SystemError if they do."""
+    parse, parsing, most = ast.literal_eval, [], []
+
+    def slowly(text):
+        parsing.append(text)
+        time.sleep(0.005)
+        most.append(len(parsing))
+        parsing.pop()
+        return parse(text)
+
+    for number in range(8):
+        np.savez(tmp_path / f"{number}.npz", x=np.zeros((number, 977), np.int16))
+    monkeypatch.setattr(ast, "literal_eval", slowly)
+    assert [len(x) for (x,) in map_ahead(lambda n: load_npz(tmp_path / f"{n}.npz", "x"), range(8), 4)] == [*range(8)]
+    assert most == [1] * 8
