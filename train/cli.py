@@ -80,10 +80,8 @@ class CLI(LightningCLI):
             super()._run_subcommand(subcommand)
         except (ValueError, RuntimeError, MisconfigurationException) as error:
             is_about_ckpt_path = "ckpt_path=" in str(error)  # Lightning found no "hpc" or "best".
-            is_about_model = (
-                isinstance(error, MisconfigurationException) and not self.phase.is_set_up
-            )  # It lacks a step.
-            if not (self.phase.applying_options or is_about_ckpt_path or is_about_model):
+            model_lacks_a_step = isinstance(error, MisconfigurationException) and not self.phase.is_set_up
+            if not (self.phase.applying_options or is_about_ckpt_path or model_lacks_a_step):
                 raise
             sys.exit(f"error: {as_plain_lines(error)}")
 

@@ -292,10 +292,12 @@ class DataModule(BaseDataModule, Generic[SourceType]):
         return SplitData(split, fitted, self._training_weights(split, self.sample_weights), too_few_groups)
 
     def _training_weights(self, split: Split, weights: np.ndarray | str | None) -> np.ndarray | None:
+        if weights is None:
+            return None
         rows = split.rows("train")
         if isinstance(weights, str):
             return balanced_weights(self.data_name, split.strata_of(rows))
-        return None if weights is None else given_weights(self.data_name, weights, split.index.row_count, rows)
+        return given_weights(self.data_name, weights, split.index.row_count, rows)
 
     @property
     def sample_weights(self) -> Any:

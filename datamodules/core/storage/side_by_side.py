@@ -34,7 +34,8 @@ class SideBySide:
     """
 
     def __init__(self, files: Sequence[Mapped], row_shape: tuple[int, ...]) -> None:
-        self.row_shape, self._arrays = row_shape, [file.array.reshape(-1, *row_shape) for file in files]
+        arrays = [file.array for file in files]  # once, since each look checks the file's size
+        self.row_shape, self._arrays = row_shape, [array.reshape(-1, *row_shape) for array in arrays]
         self.dtype = np.result_type(*{array.dtype for array in self._arrays}).newbyteorder("=")
         row_bytes, header = math.prod(row_shape) * self.dtype.itemsize, files[0].offset
         aligned = math.lcm(row_bytes, mmap.PAGESIZE) // row_bytes  # so many rows fill whole pages
@@ -42,7 +43,7 @@ class SideBySide:
         places = offsets_of(needed + -needed % aligned)
         self.starts, self.zeros = places[:-1], int(places[-1])
         self._table: np.ndarray | None = None
-        forms = {(file.offset, file.array.dtype, file.array.flags.c_contiguous) for file in files}
+        forms = {(file.offset, x.dtype, x.flags.c_contiguous) for file, x in zip(files, arrays, strict=True)}
         if IS_POSIX and forms == {(header, self.dtype, True)}:
             content = _map_files(files, (places * row_bytes).tolist(), header + (self.zeros + 1) * row_bytes)
             self._table = content[header:].view(self.dtype).reshape(-1, *row_shape)

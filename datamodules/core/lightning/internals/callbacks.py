@@ -14,17 +14,17 @@ from datamodules.core.lightning.save_point import SavePoint
 Kind = TypeVar("Kind", bound=Callback)
 
 
-def _of_kind(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
+def of_kind(trainer: Trainer, kind: type[Kind]) -> list[Kind]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
 
 
 def early_stopping_states(trainer: Trainer) -> dict[str, dict[str, Any]]:
-    return {callback.state_key: callback.state_dict() for callback in _of_kind(trainer, EarlyStopping)}
+    return {callback.state_key: callback.state_dict() for callback in of_kind(trainer, EarlyStopping)}
 
 
 def restore_early_stopping(trainer: Trainer, point: SavePoint) -> None:
     """Lightning forgets that early stopping has asked it to stop."""
-    for callback in _of_kind(trainer, EarlyStopping):
+    for callback in of_kind(trainer, EarlyStopping):
         if callback.state_key in point.early_stopping:
             callback.load_state_dict(point.early_stopping[callback.state_key])
         if callback.stopping_reason != EarlyStoppingReason.NOT_STOPPED:
@@ -34,7 +34,7 @@ def restore_early_stopping(trainer: Trainer, point: SavePoint) -> None:
 
 def thawed_modules(trainer: Trainer) -> list[str]:
     """The modules whose own parameters are all being trained, if a fine-tuning callback decides that."""
-    if not _of_kind(trainer, BaseFinetuning):
+    if not of_kind(trainer, BaseFinetuning):
         return []
     modules = trainer.lightning_module.named_modules()
     return [name for name, module in modules if {x.requires_grad for x in module.parameters(recurse=False)} == {True}]
@@ -42,7 +42,7 @@ def thawed_modules(trainer: Trainer) -> list[str]:
 
 def restore_thawed_modules(trainer: Trainer, point: SavePoint) -> None:
     """A fine-tuning callback freezes its modules at every start, and thaws them only in the epoch that it names."""
-    if _of_kind(trainer, BaseFinetuning):
+    if of_kind(trainer, BaseFinetuning):
         thawed = set(point.thawed) - set(thawed_modules(trainer))
         for name, module in trainer.lightning_module.named_modules():
             if name in thawed:
@@ -57,7 +57,7 @@ def reenter_weight_averaging(trainer: Trainer, point: SavePoint) -> None:
 
     It averages once an epoch, however often it is called. But it clears the statistics, so those are put back.
     """
-    for callback in _of_kind(trainer, StochasticWeightAveraging):
+    for callback in of_kind(trainer, StochasticWeightAveraging):
         if callback.state_key not in point.start_hooks:
             statistics = RunningStatistics(trainer.lightning_module)
             statistics.copy()

@@ -15,14 +15,15 @@ from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_has
 from datamodules.core.errors import log
 from datamodules.core.lightning.hparams import plain
 from datamodules.core.lightning.internals import calls
+from datamodules.core.lightning.internals.callbacks import of_kind
 
 Finder = LearningRateFinder | BatchSizeFinder
 
 
 def _finders(trainer: Trainer) -> list[Finder]:
     """Those of the `Tuner` are left out: it runs them in place of a fit."""
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    return [each for each in callbacks if isinstance(each, Finder) and not each._early_exit]
+    finders: list[Finder] = [*of_kind(trainer, LearningRateFinder), *of_kind(trainer, BatchSizeFinder)]
+    return [finder for finder in finders if not finder._early_exit]
 
 
 def _tuned_names(trainer: Trainer) -> list[str]:

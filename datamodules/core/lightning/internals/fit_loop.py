@@ -262,9 +262,8 @@ class ResumingFitLoop(_FitLoop):
         """This rank's state, if the run has as many ranks as before."""
         if len(point.ranks) != self.trainer.world_size or (own := point.ranks[self.trainer.global_rank]) is None:
             return None
-        return (
-            own if all(point.ranks) else replace(own, totals={}, metric_states={})
-        )  # all ranks must reduce the same totals
+        # All ranks must reduce the same totals.
+        return own if all(point.ranks) else replace(own, totals={}, metric_states={})
 
     def _reload_as_in(self, epoch: int) -> None:
         """Calls `train_dataloader` again as in the epoch of its last call, for settings that follow the epoch."""
